@@ -1,0 +1,3 @@
+from nlpkit.cli import main
+
+main(prog_name="nlpkit")

@@ -1,0 +1,1 @@
+"""The six interfaces, the hooks and the registry. Nothing here imports a framework."""

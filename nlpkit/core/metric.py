@@ -1,0 +1,19 @@
+"""The Metric interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from nlpkit.core import settings
+
+
+class Metric(ABC):
+    Settings: ClassVar[type[settings.Settings]] = settings.Settings
+    higher_is_better: ClassVar[bool] = True
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
+        """Named scores from 0 to 1. Their mean is what picks a run's best checkpoint."""

@@ -1,0 +1,27 @@
+"""The base of every component's settings."""
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+
+class Settings(BaseModel):
+    """Users give one flat table of keys, and each component takes those that it declares.
+
+    A field marked `frozen` shapes the trained model, so it can't be changed on loading.
+    """
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+def describe(error: ValidationError) -> str:
+    """One clause per faulty key."""
+    faults = {
+        str(fault["loc"][0]) if fault["loc"] else "": fault for fault in reversed(error.errors())
+    }
+    return "; ".join(
+        f"{key} is missing"
+        if fault["type"] == "missing"
+        else f"{key} = {fault['input']!r}: {fault['msg']}"
+        if key
+        else fault["msg"].removeprefix("Value error, ")
+        for key, fault in faults.items()
+    )

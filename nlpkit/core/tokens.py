@@ -1,0 +1,69 @@
+"""A batch of tokens without padding, and which token may see which."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+UNSEEN = 1 << 30
+"""The level of a token that no other token sees."""
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Sequences laid end to end. `lengths` has one value per sequence, the rest one per token.
+
+    Within a sequence, token i sees token j if `levels[j] <= reaches[i]`. It also sees itself,
+    and whatever a cache holds for its sequence. Bidirectional, causal, prefix and infilling
+    attention are all choices of these two numbers.
+    """
+
+    ids: Array
+    positions: Array
+    segments: Array
+    levels: Array
+    reaches: Array
+    lengths: Array
+
+    @classmethod
+    def bidirectional(cls, sequences: Sequence[Sequence[int]]) -> Self:
+        ids = np.concatenate(sequences, dtype=np.int64)
+        lengths = np.array([len(sequence) for sequence in sequences])
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        zeros = np.zeros_like(ids)
+        return cls(ids, positions, zeros, zeros, zeros, lengths)
+
+    @classmethod
+    def join(cls, *parts: Self) -> Self:
+        """Put each sequence of one part before the same sequence of the next."""
+        owners = np.concatenate([np.repeat(np.arange(len(p.lengths)), p.lengths) for p in parts])
+        order = np.argsort(owners, kind="stable")
+        per_token = {
+            field.name: np.concatenate([getattr(part, field.name) for part in parts])[order]
+            for field in fields(cls)
+            if field.name != "lengths"
+        }
+        return cls(**per_token, lengths=np.sum([part.lengths for part in parts], axis=0))
+
+    @property
+    def starts(self) -> Array:
+        return np.asarray(np.cumsum(self.lengths) - self.lengths)
+
+    def visibility(self) -> Array:
+        """[sequences, longest, longest]: whether i sees j. Padding sees itself alone."""
+        index, real = grid(self.starts, self.lengths)
+        levels = np.where(real, self.levels[index], UNSEEN)
+        reaches = np.where(real, self.reaches[index], -1)
+        sees = levels[:, None, :] <= reaches[:, :, None]
+        return np.asarray(sees | np.eye(index.shape[1], dtype=bool))
+
+
+def grid(starts: Array, lengths: Array) -> tuple[Array, Array]:
+    """Runs of indices as a [runs, longest] table padded with 0, and which cells are real."""
+    columns = np.arange(lengths.max())
+    real = columns < lengths[:, None]
+    return np.where(real, starts[:, None] + columns, 0), real

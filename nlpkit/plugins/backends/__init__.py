@@ -1,0 +1,9 @@
+"""The backends. When both are installed, the first is the default."""
+
+from nlpkit.core.hooks import Register, hookimpl
+
+
+@hookimpl
+def register_backends(register: Register) -> None:
+    register("torch", f"{__name__}.torch_backend:TorchBackend", "PyTorch", requires="torch")
+    register("paddle", f"{__name__}.paddle_backend:PaddleBackend", "Paddle", requires="paddle")

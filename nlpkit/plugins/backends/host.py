@@ -1,0 +1,38 @@
+"""Process-wide settings that decide how fast a framework runs on the CPU."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def reuse_freed_memory() -> None:
+    """Stop glibc from unmapping each large tensor, only to fault its pages in again next step."""
+    if platform.libc_ver()[0] == "glibc" and not any(k.startswith("MALLOC_") for k in os.environ):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def cpu_description() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text() if path.exists() else ""
+
+
+def mkl_cpu_type(description: str) -> str | None:
+    """The MKL_DEBUG_CPU_TYPE that lets an old MKL use an AMD CPU's vector instructions."""
+    words = set(description.split())
+    if "AuthenticAMD" not in words:
+        return None
+    if {"avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl"} <= words:
+        return "7"
+    return "5" if {"avx2", "fma"} <= words else None
+
+
+def thread_count() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdigit() and int(asked) > 0:
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

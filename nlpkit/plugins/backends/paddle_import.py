@@ -1,0 +1,28 @@
+"""Import Paddle so that it uses every core, and the CPU's fastest instructions."""
+
+import logging
+import os
+import warnings
+
+from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type, thread_count
+
+if _cpu_type := mkl_cpu_type(cpu_description()):
+    os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _cpu_type)
+
+# Importing Paddle warns about any OMP_NUM_THREADS but 1, then sets it for the whole process.
+_threads = thread_count()
+_users_setting = os.environ.pop("OMP_NUM_THREADS", None)
+# It also takes over the root logger, which would print every library's messages.
+_root = logging.getLogger()
+_level, _handlers = _root.level, list(_root.handlers)
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", message="No ccache found")
+    import paddle
+_root.setLevel(_level)
+_root.handlers = _handlers
+os.environ.pop("OMP_NUM_THREADS", None)
+if _users_setting is not None:
+    os.environ["OMP_NUM_THREADS"] = _users_setting
+paddle.base.core.set_num_threads(_threads)
+
+__all__ = ["paddle"]

@@ -1,0 +1,10 @@
+"""Decoders."""
+
+from nlpkit.core.hooks import Register, hookimpl
+
+
+@hookimpl
+def register_decoders(register: Register) -> None:
+    register("greedy", f"{__name__}.greedy:Greedy", "The likeliest token at each step")
+    register("beam", f"{__name__}.beam:Beam", "Beam search")
+    register("sampling", f"{__name__}.sampling:Sampling", "n different random outputs, seeded")

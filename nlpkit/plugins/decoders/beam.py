@@ -1,0 +1,88 @@
+"""Beam search, as transformers defines it."""
+
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import PositiveInt, model_validator
+
+from nlpkit.core.decoder import Decoder, Step
+from nlpkit.plugins.decoders.rules import RuleSettings, apply_rules, best_cells, without_end
+
+
+class BeamSettings(RuleSettings):
+    beams: PositiveInt = 4
+    n: PositiveInt = 1
+    length_penalty: float = 1.0
+    length_penalty_style: Literal["transformers", "ernie-gen"] = "transformers"
+    early_stopping: bool | Literal["never"] = False
+
+    @model_validator(mode="after")
+    def _enough_beams(self) -> Self:
+        if self.n > self.beams:
+            raise ValueError(f"n = {self.n} needs as many beams. Add --set beams={self.n}")
+        return self
+
+
+class Beam(Decoder):
+    Settings = BeamSettings
+    settings: BeamSettings
+
+    @property
+    def results(self) -> int:
+        return self.settings.n
+
+    @property
+    def rows(self) -> int:
+        return self.settings.beams
+
+    def decode(self, step: Step) -> list[list[list[int]]]:
+        beams, ops = self.settings.beams, step.backend
+        finished: list[list[tuple[float, list[int]]]] = [[] for _ in step.sources]
+        owners = np.arange(len(finished))
+        outputs = np.zeros((len(owners), 0), dtype=np.int64)
+        totals = np.zeros(len(owners), dtype=np.float32)
+        scores = step.start()
+        while True:
+            scores = ops.log_softmax(scores)
+            scores = apply_rules(scores, outputs, step.limits[owners], step, self.settings)
+            # Twice the width, so that enough candidates are left even if every beam ends.
+            gains, tokens = ops.top_k(scores, min(2 * beams, scores.shape[1]))
+            candidates = totals[:, None] + gains
+            length = outputs.shape[1] + 1
+            chosen: list[tuple[int, int]] = []
+            for source in np.unique(owners):
+                limit, done = step.limits[source], finished[source]
+                going = []
+                for rank, cell in enumerate(best_cells(candidates, owners == source, 2 * beams)):
+                    if tokens[cell] != step.end_id and length < limit:
+                        going.append(cell)
+                    elif rank < beams:
+                        ids = without_end(np.append(outputs[cell[0]], tokens[cell]), step)
+                        done.append((candidates[cell] / self._penalty(length, len(ids)), ids))
+                done.sort(key=lambda hypothesis: -hypothesis[0])
+                del done[beams:]
+                if going and self._can_improve(done, candidates[going[0]], length, limit):
+                    chosen += going[:beams]
+            if not chosen:
+                return [[ids for _, ids in done[: self.results]] for done in finished]
+            parents, columns = np.array(chosen).T
+            step.select(parents)
+            owners, totals = owners[parents], candidates[parents, columns]
+            outputs = np.column_stack([outputs[parents], tokens[parents, columns]])
+            scores = step.advance(outputs[:, -1:])
+
+    def _penalty(self, length: int, length_without_end: int) -> float:
+        ernie_gen = self.settings.length_penalty_style == "ernie-gen"
+        base = (5 + length_without_end) / 6 if ernie_gen else length
+        return float(base**self.settings.length_penalty)
+
+    def _can_improve(
+        self, done: list[tuple[float, list[int]]], best_total: float, length: int, limit: int
+    ) -> bool:
+        if len(done) < self.settings.beams:
+            return True
+        if self.settings.early_stopping is True:
+            return False
+        if self.settings.early_stopping == "never" and self.settings.length_penalty > 0:
+            length = limit
+        return best_total / self._penalty(length, length) > done[-1][0]

@@ -1,0 +1,49 @@
+"""What ROUGE and BLEU share: cutting texts into units, and averaging over pairs."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from statistics import fmean
+from typing import ClassVar, Literal
+
+from nlpkit.core.metric import Metric
+from nlpkit.core.settings import Settings
+from nlpkit.core.text import IDEOGRAPH
+
+
+class OverlapSettings(Settings):
+    unit: Literal["auto", "char", "word"] = "auto"
+
+
+class OverlapMetric(Metric):
+    Settings = OverlapSettings
+    names: ClassVar[tuple[str, ...]]
+
+    def compute(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+        unit = self.settings.unit
+        by_character = unit == "char" or (unit == "auto" and _is_chinese(references))
+        scores = []
+        for texts in zip(predictions, references, strict=True):
+            prediction, reference = (self._units(text, by_character) for text in texts)
+            scorable = prediction and reference
+            scores.append(self.pair(prediction, reference) if scorable else [0.0] * len(self.names))
+        return dict(zip(self.names, map(fmean, zip(*scores, strict=True)), strict=True))
+
+    def _units(self, text: str, by_character: bool) -> list[str]:
+        characters = "".join(text.split())
+        if not characters.strip("."):
+            return []
+        return list(characters) if by_character else self.words(text)
+
+    def words(self, text: str) -> list[str]:
+        return text.split()
+
+    @abstractmethod
+    def pair(self, prediction: list[str], reference: list[str]) -> Sequence[float]:
+        """One score per name."""
+
+
+def _is_chinese(texts: Sequence[str]) -> bool:
+    """A Chinese name in English text doesn't count; a long link in Chinese text doesn't hide it."""
+    ideographs = sum(len(IDEOGRAPH.findall(text)) for text in texts)
+    spaced_words = sum(len(IDEOGRAPH.sub(" ", text).split()) for text in texts)
+    return ideographs > 0 and 2 * ideographs >= spaced_words

@@ -1,0 +1,53 @@
+"""From predicting states to the loss, and to the next token's scores."""
+
+import numpy as np
+
+from nlpkit.core.backbone import Backbone
+from nlpkit.core.backend import Tensor
+from nlpkit.core.tokens import Array
+from nlpkit.plugins.tasks.generation.copying import Pointing
+
+_TINY = 1e-30
+
+
+def token_losses(
+    backbone: Backbone,
+    states: Tensor,
+    labels: Array,
+    smoothing: float,
+    pointer_weights: Tensor | None = None,
+    sources: Array | None = None,
+) -> Tensor:
+    """One loss per label. With a pointer, `sources` holds each label's padded source."""
+    ops = backbone.backend
+    logits = ops.float32(backbone.logits(states))
+    losses = vocabulary_losses = ops.cross_entropy(logits, labels)
+    if pointer_weights is not None and sources is not None:
+        copied = ops.sum(pointer_weights * ops.tensor((sources == labels[:, None]).astype("f4")))
+        generated = _generating(backbone, pointer_weights).reshape([-1]) * ops.exp(-losses)
+        losses = -ops.log(copied + generated + _TINY)
+    if not smoothing:
+        return losses
+    # The mean over the vocabulary of -log p is the label's loss + its logit - the mean logit.
+    count, vocabulary = logits.shape
+    label_logits = ops.take(logits.reshape([-1, 1]), np.arange(count) * vocabulary + labels)
+    uniform = vocabulary_losses + label_logits.reshape([-1]) - ops.sum(logits) / vocabulary
+    return losses * (1 - smoothing) + uniform * smoothing
+
+
+def mixed_scores(backbone: Backbone, pointing: Pointing, sources: Array) -> Tensor:
+    """Log-probabilities of generating or copying each token. `sources` has a row per state."""
+    ops = backbone.backend
+    generated = ops.softmax(ops.float32(backbone.logits(pointing.states)))
+    generated = generated * _generating(backbone, pointing.weights)
+    count, vocabulary = generated.shape
+    rows, columns = np.nonzero(sources >= 0)
+    copied = ops.take(pointing.weights.reshape([-1, 1]), rows * sources.shape[1] + columns)
+    cells = rows * vocabulary + sources[rows, columns]
+    mixed = ops.put(generated.reshape([-1, 1]), cells, copied, add=True)
+    return ops.log(mixed.reshape([count, vocabulary]) + _TINY)
+
+
+def _generating(backbone: Backbone, weights: Tensor) -> Tensor:
+    count, longest = weights.shape
+    return backbone.backend.take(weights.reshape([-1, 1]), np.arange(count) * longest)

@@ -1,0 +1,78 @@
+"""Where a source and its target sit in one sequence, and which token sees which."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from nlpkit.core.tokens import UNSEEN, Array, Tokens, grid
+
+Ids = Sequence[Sequence[int]]
+
+
+class Layout(ABC):
+    """A source is `[CLS] x [SEP]` and sees itself. The target's flow follows it, causally."""
+
+    opening: tuple[int, ...] = ()
+    """Fed before a target's first token. With none, the source's last token predicts that one."""
+    flows = 1
+    """Tokens through the backbone per target token."""
+
+    def __init__(self, segment: int) -> None:
+        self.segment = segment
+
+    @abstractmethod
+    def continuation(self, fed: Ids, first_positions: Array) -> Tokens:
+        """Tokens that append `fed`. A row's last len(fed[row]) predict what follows each."""
+
+    def whole(self, sources: Ids, targets: Ids) -> tuple[Tokens, Array]:
+        """One pass over pairs, and the tokens whose states predict each target and its end."""
+        source_flow = Tokens.bidirectional(sources)
+        fed = [[*self.opening, *target] for target in targets]
+        tokens = Tokens.join(source_flow, self.continuation(fed, source_flow.lengths))
+        return tokens, last_tokens(tokens, np.array([len(target) + 1 for target in targets]))
+
+    def _target_flow(self, fed: Ids, first_positions: Array) -> Tokens:
+        flow = Tokens.bidirectional(fed)
+        return replace(
+            flow,
+            positions=flow.positions + first_positions.repeat(flow.lengths),
+            segments=flow.segments + self.segment,
+            levels=flow.positions + 1,
+            reaches=flow.positions + 1,
+        )
+
+
+class PrefixLayout(Layout):
+    """UniLM: each target token predicts the next."""
+
+    def continuation(self, fed: Ids, first_positions: Array) -> Tokens:
+        return self._target_flow(fed, first_positions)
+
+
+class InfillingLayout(Layout):
+    """ERNIE-GEN: a query token stands at each position, sees what precedes it, and is filled in."""
+
+    flows = 2
+
+    def __init__(self, segment: int, start_id: int, query_id: int) -> None:
+        super().__init__(segment)
+        self.opening = (start_id,)
+        self.query_id = query_id
+
+    def continuation(self, fed: Ids, first_positions: Array) -> Tokens:
+        target_flow = self._target_flow(fed, first_positions)
+        query_flow = replace(
+            target_flow,
+            ids=np.full_like(target_flow.ids, self.query_id),
+            positions=target_flow.positions + 1,
+            levels=np.full_like(target_flow.levels, UNSEEN),
+        )
+        return Tokens.join(target_flow, query_flow)
+
+
+def last_tokens(tokens: Tokens, counts: Array) -> Array:
+    """The indices of each sequence's last `counts` tokens."""
+    index, real = grid(tokens.starts + tokens.lengths - counts, counts)
+    return np.asarray(index[real])

@@ -1,0 +1,18 @@
+"""Tokenizers. Each starts from the backbone's own vocabulary."""
+
+from nlpkit.core.hooks import Register, hookimpl
+
+
+@hookimpl
+def register_tokenizers(register: Register) -> None:
+    register(
+        "lossless",
+        f"{__name__}.lossless:LosslessTokenizer",
+        "Round-trips any string; by character for Chinese backbones",
+    )
+    register("pretrained", f"{__name__}.pretrained:PretrainedTokenizer", "The backbone's own")
+    register(
+        "reduced",
+        f"{__name__}.reduced:ReducedTokenizer",
+        "The backbone's WordPiece, without the entries that it never produces",
+    )
