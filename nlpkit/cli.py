@@ -69,7 +69,10 @@ def _settings(pairs: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Any]:
         key, equals, value = pair.partition("=")
         if not equals:
             raise NlpkitError(f"--set takes KEY=VALUE, not '{pair}'.")
-        settings[key.strip().replace("-", "_")] = value.strip()
+        key = key.strip().replace("-", "_")
+        if key in ("task", "path", "on_step", "predictions", "references"):
+            raise NlpkitError(f"Unknown setting '{key}'.")
+        settings[key] = value.strip()
     if flags.get("metric"):
         flags["metric"] = ",".join(flags["metric"])
     return settings | {key: value for key, value in flags.items() if value not in (None, ())}

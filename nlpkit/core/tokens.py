@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -31,7 +32,7 @@ class Tokens:
 
     @classmethod
     def bidirectional(cls, sequences: Sequence[Sequence[int]]) -> Self:
-        ids = np.concatenate(sequences, dtype=np.int64)
+        ids = np.fromiter(chain.from_iterable(sequences), np.int64)
         lengths = np.array([len(sequence) for sequence in sequences])
         positions = np.concatenate([np.arange(length) for length in lengths])
         zeros = np.zeros_like(ids)

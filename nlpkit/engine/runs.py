@@ -116,13 +116,16 @@ def run(
         if on_step:
             on_step(progress)
         if _is_due(progress, recipe):
+            if best is None:  # so that an evaluation that fails or is stopped loses nothing
+                folder.save(task, model.task, resolved)
             evaluation = model.evaluate_rows(dev_rows)
             folder.log(step=progress.step, metrics=evaluation.metrics)
             scores = ", ".join(f"{name} {value:.3f}" for name, value in evaluation.metrics.items())
             logger.info("Dev at step %d: %s", progress.step, scores)
             if best is None or evaluation.merit >= best.merit:
+                if best is not None:
+                    folder.save(task, model.task, resolved)
                 best, best_step = evaluation, progress.step
-                folder.save(task, model.task, resolved)
     assert best is not None
 
     tested = None

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import sys
 from collections import Counter
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ import charset_normalizer
 
 from nlpkit.core.errors import NlpkitError
 
-_SEPARATORS = ("\t", ",", ";", "|")
-_SAMPLE_LINES = 200
+_DIALECTS = (("\t", None), ("\t", '"'), (",", '"'), (";", '"'), ("|", '"'))
+_SAMPLE_CHARACTERS = 100_000
+_NAMES = re.compile(r"\w*([,;]\w+)+", re.ASCII)
 _OTHER_FORMATS = (b"PK\x03\x04", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")
 
 
@@ -123,17 +125,18 @@ def _delimited_table(name: str, text: str, suffix: str) -> Table:
 
 
 def _separator(text: str, suffix: str) -> str | None:
-    """The one that gives most rows the same number of cells, if it is more than one."""
-    sample = [line for line in _lines(text[:1_000_000]) if line.strip()][:_SAMPLE_LINES]
+    """The one that gives most rows the same number of cells, if that is more than one."""
+    sample = [line for line in _lines(text[:_SAMPLE_CHARACTERS]) if line.strip()]
+    # Prose is full of commas, so in a text file with no header only a tab separates.
+    is_table = suffix in (".csv", ".tsv") or (sample and _NAMES.fullmatch(sample[0]))
     shares = {}
-    # Prose is full of commas, so in other files only a tab separates.
-    for separator in _SEPARATORS if suffix in (".csv", ".tsv") else _SEPARATORS[:1]:
-        rows = csv.reader(sample, delimiter=separator, quotechar=None if separator == "\t" else '"')
-        widths = Counter(len(row) for row in rows)
+    for separator, quote in _DIALECTS if is_table else _DIALECTS[:2]:
+        widths = Counter(map(len, csv.reader(sample, delimiter=separator, quotechar=quote)))
         wide = [count for width, count in widths.items() if width > 1]
         if wide and 2 * sum(wide) >= widths.total():
-            shares[separator] = max(wide) / widths.total() + 0.5 * (separator == "\t")
-    return max(shares, key=shares.__getitem__, default=None)
+            # Tabs are rare in text, so they win over a separator that fits a little better.
+            shares[separator, quote] = max(wide) / widths.total() + 0.5 * (separator == "\t")
+    return max(shares, key=shares.__getitem__, default=(None,))[0]
 
 
 def _quoted_rows(name: str, text: str, separator: str) -> list[tuple[int, list[str]]]:

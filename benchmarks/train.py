@@ -1,0 +1,114 @@
+"""Training speed of nlpkit and a peer, on the same batches of real data.
+
+NLPKIT_DATA=DIR python benchmarks/train.py unilm-sms torch
+NLPKIT_DATA=DIR NLPKIT_PADDLENLP_PYTHON=PYTHON python benchmarks/train.py unilm-sms paddle
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+
+from nlpkit.core.registry import registry
+from nlpkit.core.tokens import grid
+from nlpkit.engine.data import labelled_rows
+from nlpkit.engine.hub import find_backbone
+from nlpkit.engine.runs import prepare_task
+from nlpkit.engine.settings import TrainingSettings, choose
+from nlpkit.engine.training import batches, train
+from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type, thread_count
+
+FILES = {"unilm-sms": "sms/train.csv", "ernie-gen": "announcements/train.json"}
+BACKBONE, BATCH_SIZE, WARM_UP = "bert-base-chinese", 16, 1
+
+
+def time_nlpkit(name, backend, steps, batch_file=None):
+    """With a `batch_file`, do exactly the peer's work, and write the batches there."""
+    path = Path(os.environ["NLPKIT_DATA"]) / FILES[name]
+    rows = labelled_rows(path, registry().load("task", name))
+    rows = random.Random(0).sample(rows, steps * BATCH_SIZE)
+    recipe = TrainingSettings(
+        backbone=BACKBONE,
+        tokenizer="pretrained" if batch_file else "lossless",
+        batch_size=BATCH_SIZE,
+        epochs=1,
+    )
+    choices = choose(name, {"copy": False} if batch_file else registry().task_defaults(name))
+    task = prepare_task(choices, recipe, registry().load("backend", backend)(), rows)
+    examples = task.encode(rows)
+    if batch_file:
+        save_batches(task, batches(examples, BATCH_SIZE, recipe.seed, 0), batch_file)
+    seconds, started = [], time.perf_counter()
+    for _ in train(task, examples, recipe):
+        seconds.append(time.perf_counter() - started)
+        started = time.perf_counter()
+    return seconds
+
+
+def save_batches(task, grouped, path):
+    start, end = task.special_id("start"), task.special_id("end")
+    arrays = {}
+    for n, batch in enumerate(grouped):
+        sources, targets = zip(*(example.data for example in batch), strict=True)
+        tokens, predicting = task.layout.whole([[start, *s, end] for s in sources], targets)
+        index, real = grid(tokens.starts, tokens.lengths)
+        for field in ("ids", "positions", "segments"):
+            arrays[f"{field}{n}"] = getattr(tokens, field)[index] * real
+        arrays[f"mask{n}"] = np.where(tokens.visibility(), 0, -1e4).astype("f4")[:, None]
+        arrays[f"predicting{n}"] = np.flatnonzero(real)[predicting]
+        arrays[f"labels{n}"] = np.concatenate([[*target, end] for target in targets])
+    np.savez(path, **arrays)
+
+
+def in_new_process(*arguments):
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(time_nlpkit, *arguments).result()
+
+
+def time_peer(python, peer, batch_file, **environment):
+    script = Path(__file__).with_name("train_peers.py")
+    command = [python, script, peer, find_backbone(BACKBONE), batch_file]
+    environment = os.environ | {"OMP_NUM_THREADS": str(thread_count())} | environment
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=FILES)
+    parser.add_argument("backend", choices=["torch", "paddle"])
+    parser.add_argument("--steps", type=int, default=12)
+    arguments = parser.parse_args()
+    job = arguments.task, arguments.backend, arguments.steps + WARM_UP
+    with tempfile.TemporaryDirectory() as folder:
+        batch_file = Path(folder) / "batches.npz"
+        ours = {"nlpkit, the peer's work": in_new_process(*job, batch_file)}
+        ours["nlpkit, defaults"] = in_new_process(*job)
+        if arguments.backend == "torch":
+            peers = {"transformers": time_peer(sys.executable, "transformers", batch_file)}
+        else:
+            peer = os.environ["NLPKIT_PADDLENLP_PYTHON"], "paddlenlp", batch_file
+            peers = {"PaddleNLP": time_peer(*peer)}
+            if cpu_type := mkl_cpu_type(cpu_description()):
+                peers["PaddleNLP, our MKL setting"] = time_peer(*peer, MKL_DEBUG_CPU_TYPE=cpu_type)
+    rates = {
+        name: arguments.steps * BATCH_SIZE / sum(seconds[WARM_UP:])
+        for name, seconds in (peers | ours).items()
+    }
+    for name, rate in rates.items():
+        print(f"{name:28} {rate:6.2f} examples/s  {rate / next(iter(rates.values())):5.2f}x")
+
+
+if __name__ == "__main__":
+    main()

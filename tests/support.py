@@ -1,0 +1,78 @@
+"""Tiny offline models, and short ways to build things."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from nlpkit import NlpkitError
+from nlpkit.core.registry import registry
+from nlpkit.engine.runs import prepare_task
+from nlpkit.engine.settings import TrainingSettings, choose
+from nlpkit.plugins.backbones.encoder_weights import EncoderConfig, weight_table
+
+CHARACTERS = "天地人你我他好学习公司合同中标金额万元加微信电话点击领红包送上班在说"
+VOCABULARY = [
+    *("[PAD]", "[unused1]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"),
+    *CHARACTERS,
+    *"abcdefghijklmnopqrstuvwxyz0123456789,.，。[]",
+    *("##好", "##s", "new", "york"),
+]
+TINY = {
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+    "max_position_embeddings": 160,
+}
+
+
+def save_tiny_bert(folder, scale=0.05, **changes):
+    config = {"model_type": "bert", **TINY, **changes}
+    rng = np.random.default_rng(0)
+    weights = {
+        name: (rng.normal(0, scale, shape) + name.endswith("LayerNorm.weight")).astype("f4")
+        for names, shape in weight_table(EncoderConfig(**config)).values()
+        for name in names
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n", "utf-8")
+    return folder
+
+
+def make_backend(name, device="cpu", precision="fp32"):
+    try:
+        return registry().load("backend", name)(device, precision)
+    except NlpkitError as error:
+        if "No GPU" in str(error) or "not installed" in str(error):
+            pytest.skip(str(error).partition(".")[0])
+        raise
+
+
+def make_task(name, backbone, backend, tokenizer="lossless", dropout=0.0, **settings):
+    """An untrained task. Its head is random too, so that every path affects the result."""
+    recipe = TrainingSettings(backbone=backbone, tokenizer=tokenizer, dropout=dropout)
+    task = prepare_task(choose(name, settings), recipe, backend, [])
+    rng = np.random.default_rng(1)
+    for value in task.parameters.values():
+        noise = backend.tensor(rng.normal(0, 0.2, value.shape).astype("f4"))
+        with backend.inference():
+            value.add_(noise)
+    task.facts["usual_longest_source"] = 64
+    return task
+
+
+def real_data(name):
+    if "NLPKIT_DATA" not in os.environ:
+        pytest.skip("NLPKIT_DATA is not set")
+    return Path(os.environ["NLPKIT_DATA"]) / name
+
+
+def log_softmax(x):
+    return x - np.logaddexp.reduce(x, axis=-1, keepdims=True)

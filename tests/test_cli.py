@@ -1,0 +1,159 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from nlpkit.cli import main
+from nlpkit.core.registry import registry
+
+
+def nlpkit(*arguments, stdin=None):
+    return CliRunner().invoke(main, list(map(str, arguments)), input=stdin)
+
+
+def in_new_process(*arguments, before="", after="", **environment):
+    code = f"import sys\n{before}\nfrom nlpkit.cli import main\ntry: main()\nfinally: {after or 0}"
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["list"]])
+def test_help_and_list_import_no_framework(arguments):
+    loaded = "print({'torch', 'paddle', 'numpy', 'pydantic'} & set(sys.modules))"
+    done = in_new_process(*arguments, after=loaded)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "set()")
+
+
+def test_list():
+    listing = json.loads(nlpkit("list", "--json").stdout)
+    assert {"ernie-gen", "unilm-sms"} <= listing["tasks"].keys()
+    assert listing["backbones"]["rbt3"] == "hfl/rbt3"
+    assert "beam" in nlpkit("list", "decoders").stdout
+
+
+@pytest.mark.parametrize("task", ["ernie-gen", "unilm-sms"])
+def test_a_demo_says_what_it_is(task, tiny_bert, tmp_path, backend_name):
+    flags = ["--backbone", tiny_bert, "--max-steps", 2, "--backend", backend_name]
+    done = nlpkit("run", task, *flags, "--out", tmp_path)
+    assert done.exit_code == 0
+    for expected in ("synthetic", "--train FILE", "copy the source", "rouge-l", "reference"):
+        assert expected in done.stdout
+    assert "tokens/s" in done.stderr
+
+
+def test_run_predict_evaluate_and_score_agree(tiny_bert, copy_rows, tmp_path):
+    train, dev, run, predictions = (tmp_path / n for n in ("t.json", "d.csv", "run", "p.jsonl"))
+    train.write_text(json.dumps(copy_rows[20:]))
+    dev.write_text("source,target\n" + "".join(f"{s},{t[1:]}\n" for s, t in copy_rows[:20]))
+    common = ["--precision", "fp32", "--json"]
+    flags = ["--train", train, "--dev", dev, "--backbone", tiny_bert, "--out", run, "--epochs", 1]
+    trained = json.loads(nlpkit("run", "unilm-sms", *flags, "--metric", "bleu", *common).stdout)
+    assert (trained["path"], trained["steps"], trained["devices"]) == (str(run), 14, 1)
+    evaluated = json.loads(nlpkit("evaluate", run, "--data", dev, *common).stdout)
+    nlpkit("predict", run, "--input", dev, "--output", predictions, *common)
+    files = ["--predictions", predictions, "--references", dev]
+    scored = json.loads(nlpkit("score", "--metric", "bleu", *files, "--json").stdout)
+    assert trained["metrics"] == evaluated["metrics"] == scored["metrics"]
+    assert 0 < scored["metrics"]["bleu"] < 1
+
+
+def test_predict_prints_a_line_per_input(copiers):
+    run = copiers["unilm-sms"]
+    assert nlpkit("predict", run, "[b]你好", "", "学习").stdout == "[b]你好\n\n学习\n"
+    assert nlpkit("predict", run, "--input", "-", stdin="你,好\n\n天\n").stdout == "你,好\n\n天\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run erniegen", "Did you mean 'ernie-gen'"),
+        ("run ernie-gen --backend jax", "Choose from: paddle, torch"),
+        ("run ernie-gen --set lable_smoothing=0.1", "Did you mean 'label_smoothing'"),
+        ("run ernie-gen --set top_p=0.9", "needs --decoder sampling"),
+        ("run ernie-gen --set noise=2", "noise = '2'"),
+        ("run ernie-gen --set noise", "KEY=VALUE"),
+        ("run ernie-gen --set task=x", "Unknown setting 'task'"),
+        ("run ernie-gen --lr nan", "lr = nan"),
+        ("run ernie-gen --train absent.csv", "Can't read absent.csv"),
+        ("run ernie-gen --dev a.csv", "need --train"),
+        ("run ernie-gen --backbone ./absent", "not a folder"),
+        ("run ernie-gen --backbone ernie-tiny", "Use rbtl3"),
+        ("run ernie-gen --backbone {bert} --tokenizer reduced", "needs a mask token"),
+        ("predict {bert} 你好", "nlpkit run TASK"),
+        ("predict {run}", "either texts or --input"),
+        ("predict {run} 你好 --set copy=false", "chosen in training"),
+        ("predict {run} 你好 --set n=3", "--decoder beam or --decoder sampling"),
+        ("predict {run} 你好 --task ernie-gen", "trained for unilm-sms"),
+        ("predict {run} 你好 --output a.docx", "use .jsonl"),
+        ("predict {run} --input {run}/log.jsonl --output {run}/log.jsonl", "would overwrite"),
+        ("list things", "Unknown kind"),
+    ],
+)
+def test_mistakes_exit_2_with_the_mend(command, message, tiny_bert, copiers):
+    done = nlpkit(*(w.format(bert=tiny_bert, run=copiers["unilm-sms"]) for w in command.split()))
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+def test_asking_for_an_absent_gpu(backend_name):
+    arguments = ["run", "ernie-gen", "--backend", backend_name, "--device", "gpu"]
+    done = in_new_process(*arguments, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2
+    assert "No GPU was found" in done.stderr
+
+
+def test_a_model_that_cannot_be_fetched(tmp_path):
+    arguments = ["run", "ernie-gen", "--backbone", "rbt3"]
+    done = in_new_process(*arguments, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert done.returncode == 2
+    assert "Can't fetch hfl/rbt3" in done.stderr
+
+
+def test_either_backend_works_alone(backend_name, copiers):
+    [other] = {"torch", "paddle"} - {backend_name}
+    hide, arguments = (
+        f"sys.modules['{other}'] = None",
+        ["predict", copiers["ernie-gen"], "你好学习"],
+    )
+    assert in_new_process(*arguments, before=hide).stdout == "你好学习\n"
+    done = in_new_process(*arguments, "--backend", other, before=hide)
+    assert done.returncode == 2
+    assert f'pip install ".[{other}]"' in done.stderr
+
+
+def test_a_strangers_plugin_works_beside_a_broken_one(tmp_path):
+    info = tmp_path / "extras-1.0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: extras\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[nlpkit]\nlength = length\nbroken = broken\n")
+    (tmp_path / "broken.py").write_text("raise RuntimeError('no luck')")
+    (tmp_path / "length.py").write_text(
+        "import nlpkit\n"
+        "from nlpkit.core.metric import Metric\n"
+        "class Length(Metric):\n"
+        "    def compute(self, predictions, references):\n"
+        "        return {'length': len(predictions[0]) / 10}\n"
+        "@nlpkit.hookimpl\n"
+        "def register_metrics(register):\n"
+        "    register('length', 'length:Length')\n"
+        "    register('cer', 'length:Length')\n"
+    )
+    (tmp_path / "a.txt").write_text("abc\n")
+    files = ["--predictions", tmp_path / "a.txt", "--references", tmp_path / "a.txt", "--json"]
+
+    def with_plugins(*arguments):
+        return in_new_process(*arguments, PYTHONPATH=str(tmp_path))
+
+    scored = with_plugins("score", "--metric", "length", *files)
+    assert json.loads(scored.stdout)["metrics"] == {"length": 0.3}
+    assert "no luck" in with_plugins("list").stdout
+    assert "extras and nlpkit both" in with_plugins("score", "--metric", "cer", *files).stderr
+
+
+def test_every_built_in_plugin_imports():
+    assert not registry().failures
+    for kind in ("task", "backbone", "tokenizer", "decoder", "metric"):
+        assert all(isinstance(entry.load(), type) for entry in registry().entries(kind))

@@ -1,0 +1,158 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import real_data
+
+from nlpkit import NlpkitError
+from nlpkit.engine.data import input_rows, labelled_rows
+from nlpkit.engine.outputs import with_output, write_records
+from nlpkit.plugins.tasks.ernie_gen import ErnieGen
+from nlpkit.plugins.tasks.unilm_sms import UnilmSms
+
+ROWS = [("伽 薇信，领紅包", "加微信,领红包"), ("007", "NA"), ('他说"好"', "1e5"), ("null", "空;白")]
+HEADER = ["", "raw_data", "right_data"]
+NUMBERED = [[n, *row] for n, row in enumerate(ROWS, 1)]
+
+
+def sheet(rows, separator=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows(rows)
+    return text.getvalue()
+
+
+def save(folder, name, content):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+FILES = {
+    "clean.csv": sheet([HEADER, *NUMBERED]),
+    "no-header.csv": sheet(NUMBERED),
+    "no-id.csv": sheet(ROWS),
+    "gb18030.csv": sheet([HEADER, *NUMBERED]).encode("gb18030"),
+    "bom.CSV": sheet([HEADER, *NUMBERED]).encode("utf-8-sig"),
+    "unicode-text.txt": sheet([HEADER, *NUMBERED], "\t").encode("utf-16"),
+    "semicolons.csv": sheet([HEADER, *NUMBERED], ";"),
+    "tabs.csv": sheet(NUMBERED, "\t"),
+    "commas.txt": sheet([HEADER, *NUMBERED]),
+    "plain.tsv": "\n".join("\t".join(row) for row in ROWS),
+    "title.csv": sheet([["短信, 三月"], [], ["导出", "", ""], HEADER, *NUMBERED]),
+    "gaps.csv": sheet([[], HEADER, NUMBERED[0], ["", "", ""], *NUMBERED[1:], []]),
+    "swapped.csv": sheet([[" Restored", "note", "DISGUISED "], *([t, "x", s] for s, t in ROWS)]),
+    "other-names.csv": sheet([["编号", "伪装短信", "还原短信"], *NUMBERED]),
+    "other-names-no-id.csv": sheet([["before", "after"], *ROWS]),
+    "trailing-separator.csv": sheet([[*row, ""] for row in NUMBERED]),
+    "array.json": json.dumps(ROWS, indent=2),
+    "lines.json": "\n".join(json.dumps({"target": t, "source": s}) for s, t in ROWS),
+    "lines.jsonl": "\n\n".join(map(json.dumps, ROWS)),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(name, tmp_path):
+    assert labelled_rows(save(tmp_path, name, FILES[name]), UnilmSms) == ROWS
+
+
+cells = st.text('好天a1 ,;"\n\u2028', min_size=1, max_size=8).filter(str.strip)
+
+
+@given(
+    rows=st.lists(st.tuples(cells, cells), min_size=1, max_size=6),
+    separator=st.sampled_from(",;\t"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_what_a_spreadsheet_writes_reads_back(rows, separator, encoding, tmp_path_factory):
+    content = sheet([("source", "target"), *rows], separator).encode(encoding)
+    assert labelled_rows(save(tmp_path_factory.getbasetemp(), "a.csv", content), UnilmSms) == rows
+
+
+@pytest.mark.parametrize("last", ["丁", '丁"'])
+def test_a_stray_quote_swallows_no_rows_of_a_tsv(last, tmp_path):
+    path = save(tmp_path, "a.tsv", f'甲\t"乙\n丙\t{last}\n')
+    assert labelled_rows(path, UnilmSms) == [("甲", '"乙'), ("丙", last)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "甲,乙\n丙,丁\n戊\n己,庚\n", "line 3 has 1 columns"),
+        ("a.csv", "source,target\n甲,乙,丙\n", "line 2 has 3 columns"),
+        ("a.csv", 'source,target\n甲,"乙\n丙,丁\n', "line 2"),
+        ("a.csv", "甲,乙,丙\n丁,戊,己\n", "Pass --columns DISGUISED,RESTORED"),
+        ("a.csv", "id,source\n1,甲\n", "needs 2 columns"),
+        ("a.csv", "", "no rows"),
+        (
+            "a.jsonl",
+            '{"source": "甲", "target": "乙"}\n{"source": "丙"}',
+            "line 2: the restored is",
+        ),
+        ("a.jsonl", '["甲", "乙"]\n["丙", ', "line 2 is not valid JSON"),
+        ("a.json", '[["甲", ["乙"]]]', "item 1: the restored is not text"),
+        ("a.json", '[["甲", "\\ud83d"]]', "half of a character"),
+        ("a.json", "[" * 100_000, "JSON"),
+        ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
+    ],
+    ids=range(12),
+)
+def test_faults_are_named(name, content, message, tmp_path):
+    with pytest.raises(NlpkitError, match=message):
+        labelled_rows(save(tmp_path, name, content), UnilmSms)
+
+
+def test_columns_by_name_or_number(tmp_path):
+    path = save(tmp_path, "a.csv", "x,Long Text,z\n甲,乙,丙\n")
+    assert labelled_rows(path, UnilmSms, "z,long text") == [("丙", "乙")]
+    assert labelled_rows(path, UnilmSms, [2, 1]) == [("乙", "甲")]
+    with pytest.raises(NlpkitError, match="2: 'Long Text'"):
+        labelled_rows(path, UnilmSms, "x,4")
+
+
+def test_documents_keep_their_commas_and_tabs(tmp_path):
+    documents = ["甲,乙", '"丙,丁', "戊\t己,庚"]
+    path = save(tmp_path, "a.txt", "\n\n".join(documents))
+    assert labelled_rows(path, ErnieGen) == [(document,) for document in documents]
+
+
+def test_inputs_keep_blank_lines_and_other_columns(tmp_path):
+    source, *others = UnilmSms.columns
+    lines = input_rows(save(tmp_path, "a.txt", "text\n甲,乙\n\n丙\t丁\r\n"), [source], others, None)
+    assert lines.rows == [("text",), ("甲,乙",), ("",), ("丙\t丁",)]
+    table = input_rows(save(tmp_path, "a.csv", ",raw_data,备注\n7,,x\n"), [source], others, None)
+    assert (table.rows, table.records) == ([("",)], [{"id": "7", "raw_data": "", "备注": "x"}])
+    bare = input_rows(save(tmp_path, "b.csv", sheet(NUMBERED)), [source], others, None)
+    assert bare.rows == [row[:1] for row in ROWS]
+
+
+def test_spreadsheet_output_stays_text_and_loses_no_column(tmp_path):
+    write_records(tmp_path / "a.csv", [with_output({"output": "@旧"}, "=1+1")])
+    assert (
+        tmp_path / "a.csv"
+    ).read_bytes().decode() == "\ufeffinput_output,output\r\n'@旧,'=1+1\r\n"
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    def records():
+        yield {"output": "甲"}
+        raise KeyboardInterrupt
+
+    path = save(tmp_path, "a.jsonl", "old")
+    with pytest.raises(KeyboardInterrupt):
+        write_records(path, records())
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "count", "width"),
+    [
+        ("sms/train.csv", UnilmSms, 5749, 2),
+        ("announcements/train.json", ErnieGen, 5630, 2),
+        ("announcements/documents.txt", ErnieGen, 900, 1),
+    ],
+)
+def test_real_files(name, task, count, width):
+    rows = labelled_rows(real_data(name), task)
+    assert (len(rows), {len(row) for row in rows}) == (count, {width})

@@ -1,0 +1,158 @@
+"""Layouts, the cache, the pointer and truncation, on untrained models."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rapidfuzz.distance import Levenshtein
+from support import log_softmax, make_backend, make_task, save_tiny_bert
+
+from nlpkit.core.task import Example
+from nlpkit.plugins.tasks.generation.alignment import Alignment
+from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, PrefixLayout
+
+TASKS = ["unilm-sms", "ernie-gen"]
+
+
+@pytest.fixture(scope="module")
+def lively_bert(tmp_path_factory):
+    """Weights large enough for every token in sight to change the output."""
+    return save_tiny_bert(tmp_path_factory.mktemp("lively"), scale=0.3)
+
+
+@pytest.fixture(params=[(t, copy) for t in TASKS for copy in (True, False)], ids=str)
+def task(request, lively_bert, backend):
+    return make_task(request.param[0], lively_bert, backend, copy=request.param[1])
+
+
+def picture(tokens):
+    return ["".join(".x"[int(sees)] for sees in row) for row in tokens.visibility()[0]]
+
+
+def test_the_prefix_mask():
+    tokens, predicting = PrefixLayout(1).whole([[1, 5, 2]], [[6, 7]])
+    assert picture(tokens) == ["xxx..", "xxx..", "xxx..", "xxxx.", "xxxxx"]
+    assert tokens.segments.tolist() == [0, 0, 0, 1, 1]
+    assert predicting.tolist() == [2, 3, 4]
+
+
+def test_the_infilling_flows():
+    tokens, predicting = InfillingLayout(3, start_id=1, query_id=9).whole([[1, 2]], [[6]])
+    assert tokens.ids.tolist() == [1, 2, 1, 6, 9, 9]
+    assert tokens.positions.tolist() == [0, 1, 2, 3, 3, 4]
+    assert tokens.segments.tolist() == [0, 0, 3, 3, 3, 3]
+    assert picture(tokens) == ["xx....", "xx....", "xxx...", "xxxx..", "xxx.x.", "xxxx.x"]
+    assert predicting.tolist() == [4, 5]
+
+
+def test_cached_batched_steps_give_each_uncached_single_loss(task):
+    ops, rng = task.backend, np.random.default_rng(0)
+    sources = [rng.integers(8, 20, n).tolist() for n in (3, 21, 9)]
+    targets = rng.integers(8, 20, (3, 20))
+    with ops.inference():
+        step = task.step(sources, [99] * 3)
+        scores = [step.start(), *(step.advance(column[:, None]) for column in targets.T)]
+        logs = log_softmax(np.stack([ops.numpy(score) for score in scores], axis=1))
+        examples = [Example(pair, 0) for pair in zip(sources, targets.tolist(), strict=True)]
+        alone = [ops.numpy(task.loss([example], rng)).item() for example in examples]
+        together = ops.numpy(task.loss(examples, rng)).item()
+    labels = np.column_stack([targets, [step.end_id] * 3])
+    cached = -np.take_along_axis(logs, labels[:, :, None], axis=2).sum(axis=(1, 2))
+    assert cached == pytest.approx(alone, rel=1e-5)
+    assert together == pytest.approx(sum(alone), rel=1e-5)
+
+
+def test_several_tokens_at_once_then_rewind_and_select(task):
+    ops = task.backend
+    sources, draft = [[8, 9, 10, 11], [12, 13]], np.array([[8, 9, 30], [12, 31, 32]])
+
+    def one_at_a_time(source, tokens):
+        step = task.step([source], [99])
+        step.start()
+        return np.vstack([ops.numpy(step.advance(np.array([[token]]))) for token in tokens])
+
+    with ops.inference():
+        step = task.step(sources, [99, 99])
+        step.start()
+        at_once = ops.numpy(step.advance(draft))
+        expected = np.vstack(list(map(one_at_a_time, sources, draft)))
+        np.testing.assert_allclose(at_once, expected, atol=1e-4)
+        step.rewind(np.array([1, 3]))
+        step.select(np.array([1, 0, 0]))
+        after = ops.numpy(step.advance(np.array([[12], [10], [11]])))
+        histories = [(sources[1], [12]), (sources[0], [8, 9, 10]), (sources[0], [8, 9, 11])]
+        expected = [one_at_a_time(*history)[-1] for history in histories]
+        np.testing.assert_allclose(after, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("decoder", ["greedy", "beam", "sampling"])
+@pytest.mark.parametrize("name", TASKS)
+def test_output_does_not_depend_on_the_batch(name, decoder, lively_bert, backend):
+    task = make_task(
+        name, lively_bert, backend, decoder=decoder, max_target_length=20, max_length=64
+    )
+    inputs = [("你好",), ("公司合同中标金额万元加微信电话点击领红包",), ("",), ("a1天",), ("你好",)]
+    with backend.inference():
+        together = task.predict(inputs, 64)
+        assert together == [task.predict([row], 64)[0] for row in inputs]
+    assert together[2] == ""
+    assert any(together)
+
+
+def test_gradients_reach_every_parameter(task):
+    with task.backend.training(0):
+        task.loss(task.encode([("加微信", "加微好")]), np.random.default_rng(0)).backward()
+    for name, parameter in (task.backbone.parameters | task.parameters).items():
+        assert np.abs(task.backend.numpy(parameter.grad)).max() > 0, name
+
+
+def test_copy_is_off_for_a_backbone_trained_to_generate(tiny_bert, backend, monkeypatch):
+    assert make_task("unilm-sms", tiny_bert, backend).parameters
+    monkeypatch.setattr("nlpkit.plugins.backbones.encoder.Encoder.generates", True)
+    assert not make_task("unilm-sms", tiny_bert, backend).parameters
+    assert make_task("unilm-sms", tiny_bert, backend, copy=True).parameters
+
+
+small_ids = st.lists(st.integers(5, 8), max_size=8)
+
+
+@given(source=small_ids, output=small_ids)
+def test_alignment_matches_a_naive_one(source, output):
+    alignment = Alignment.begin([[1, *source, 2]]).trail(np.array([output], dtype=int))[-1]
+    for j in range(len(source) + 1):
+        read = source[:j]
+        assert alignment.costs[0, j + 1] == Levenshtein.distance(read, output, weights=(3, 1, 2))
+        a, b = [1, *read], [1, *output]
+        run = max(n for n in range(min(len(a), len(b)) + 1) if a[len(a) - n :] == b[len(b) - n :])
+        assert alignment.runs[0, j + 1] == run
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_truncation_keeps_a_short_target(name, tiny_bert, backend_name):
+    task = make_task(name, tiny_bert, make_backend(backend_name), max_length=128)
+    long, short = task.encode([("天" * 300 + "地" * 300, "人" * 10), ("天", "人")])
+    source, target = map(task.tokenizer.decode, long.data)
+    assert target == "人" * 10
+    assert long.weight == 11
+    assert set(source) == {"地" if name == "ernie-gen" else "天"}
+    tokens, _ = task.layout.whole([[0, *long.data[0], 0]], [long.data[1]])
+    assert 126 <= tokens.positions.max() < 128
+    assert (long.cut, short.cut) == (True, False)
+
+
+def test_noise_replaces_an_exact_share_of_the_target(tiny_bert, backend):
+    task = make_task("ernie-gen", tiny_bert, backend, noise=0.35, noise_with="token")
+    target = list(range(10, 30))
+    fed = task.fed_target(target, np.random.default_rng(0))
+    changed = [new for new, old in zip(fed, target, strict=True) if new != old]
+    assert changed == [task.tokenizer.special["mask"]] * 7
+    assert target == list(range(10, 30))
+
+
+def test_documents_are_cut_into_consecutive_pairs(tiny_bert, backend):
+    task = make_task("ernie-gen", tiny_bert, backend, pair_length=20)
+    document = "".join(chr(0x4E00 + n) for n in range(205))
+    rows = task.rows_from_document(document)
+    assert rows[0][0] + "".join(target for _, target in rows) == document
+    assert all(source and source + target in document for source, target in rows)
+    assert len({len(source) for source, _ in rows}) > 3

@@ -1,0 +1,86 @@
+import json
+from functools import cache
+
+import pytest
+import rouge
+from hypothesis import given
+from hypothesis import strategies as st
+from support import real_data
+
+from nlpkit import NlpkitError, score
+
+chinese = st.text("好学习天向上a1", min_size=1, max_size=12).map("好".__add__)
+
+
+def one(metric, prediction, reference, **settings):
+    return list(score(metric, [prediction], [reference], **settings).values())
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [("rouge", [0.6154, 0.5455, 0.6154]), ("rouge-sets", [0.6667, 0.6, 0.6667]), ("bleu", [0.367])],
+)
+def test_repeats(metric, expected):
+    assert one(metric, "好好好学习", "好好学习天天向上") == pytest.approx(expected, abs=1e-4)
+
+
+def test_hand_worked_chinese():
+    assert one("rouge", "今天天气很好", "今天天气不错")[0] == pytest.approx(4 / 6)
+    assert one("rouge", "这篇文章内容是新颖的", "文章内容新颖")[:2] == pytest.approx([0.75, 4 / 7])
+
+
+def test_units():
+    assert one("rouge", "加qq123", "加qq124")[0] == pytest.approx(5 / 6)
+    assert one("rouge", "The cat sat.", "the cat ran")[:2] == pytest.approx([2 / 3, 1 / 2])
+    assert one("rouge", "we met in 北京 last week", "we met in 北京 last year")[0] == 5 / 6
+    assert one("rouge", "abc", "abd", unit="char")[0] == pytest.approx(2 / 3)
+    assert one("rouge", "今天 很好", "今天 不错", unit="word")[0] == 0.5
+
+
+@pytest.mark.parametrize("metric", ["rouge", "rouge-sets", "bleu"])
+def test_empty_and_dot_predictions_score_nothing_and_count(metric):
+    reference = "今天天气不错."
+    scores = score(metric, ["", ".", reference], [reference] * 3)
+    assert list(scores.values()) == pytest.approx([1 / 3] * len(scores))
+
+
+def test_long_texts():
+    text = "".join(chr(0x4E00 + n) for n in range(5000))
+    assert one("rouge", text, text[2500:] + text[:2500])[2] == 0.5
+    with pytest.raises(NlpkitError, match="--metric rouge"):
+        one("rouge-sets", text, text)
+
+
+@given(chinese, chinese)
+def test_rouge_against_the_package_and_a_naive_lcs(a, b):
+    @cache
+    def lcs(i, j):
+        if not i or not j:
+            return 0
+        return lcs(i - 1, j - 1) + 1 if a[i - 1] == b[j - 1] else max(lcs(i - 1, j), lcs(i, j - 1))
+
+    [theirs] = rouge.Rouge(exclusive=False).get_scores(" ".join(a), " ".join(b))
+    longest = 2 * lcs(len(a), len(b)) / (len(a) + len(b))
+    expected = [theirs["rouge-1"]["f"], theirs["rouge-2"]["f"], longest]
+    assert one("rouge", a, b) == pytest.approx(expected, abs=1e-6)
+
+
+def test_exact_match_and_cer():
+    scores = score(["exact-match", "cer"], ["你好", "天汽", "A"], ["你好", "天气好", "a"])
+    assert scores == pytest.approx({"exact-match": 1 / 3, "cer": 3 / 6})
+
+
+def test_both_rouges_together_keep_their_figures():
+    scores = score(["rouge", "rouge-sets"], ["好好好学习"], ["好好学习天天向上"])
+    assert (scores["rouge-1"], scores["rouge-sets/rouge-1"]) == pytest.approx((8 / 13, 2 / 3))
+
+
+def test_mismatched_lengths_are_refused():
+    with pytest.raises(NlpkitError, match="2 predictions and 1 references"):
+        score("rouge", ["a", "b"], ["a"])
+
+
+def test_the_lead_baseline_on_lcsts():
+    rows = [json.loads(line) for line in real_data("lcsts/dev.json").read_bytes().splitlines()]
+    scores = score("rouge", [row["content"][:30] for row in rows], [row["title"] for row in rows])
+    assert (scores["rouge-1"], scores["rouge-2"]) == pytest.approx((0.228, 0.121), abs=1e-3)
