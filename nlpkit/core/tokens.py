@@ -1,7 +1,7 @@
 """A batch of tokens without padding, and which token may see which."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Self, TypeAlias
 
@@ -12,6 +12,8 @@ Array: TypeAlias = NDArray[Any]
 
 UNSEEN = 1 << 30
 """The level of a token that no other token sees."""
+
+_PER_TOKEN = ("ids", "positions", "segments", "levels", "reaches")
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,15 @@ class Tokens:
         owners = np.concatenate([np.repeat(np.arange(len(p.lengths)), p.lengths) for p in parts])
         order = np.argsort(owners, kind="stable")
         per_token = {
-            field.name: np.concatenate([getattr(part, field.name) for part in parts])[order]
-            for field in fields(cls)
-            if field.name != "lengths"
+            name: np.concatenate([getattr(part, name) for part in parts])[order]
+            for name in _PER_TOKEN
         }
         return cls(**per_token, lengths=np.sum([part.lengths for part in parts], axis=0))
+
+    def rows(self, start: int, stop: int) -> Self:
+        span = slice(self.lengths[:start].sum(), self.lengths[:stop].sum())
+        per_token = {name: getattr(self, name)[span] for name in _PER_TOKEN}
+        return type(self)(**per_token, lengths=self.lengths[start:stop])
 
     @property
     def starts(self) -> Array:

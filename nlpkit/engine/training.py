@@ -10,8 +10,8 @@ import numpy as np
 from nlpkit.core.task import Example, Task
 from nlpkit.engine.settings import TrainingSettings
 
-# Examples are sorted by size within this many batches: little padding, yet still well shuffled.
-_BATCHES_PER_POOL = 16
+# Only attention pads, and only among neighbours in a batch, so a little sorting is enough.
+_BATCHES_PER_POOL = 4
 
 
 @dataclass(frozen=True)

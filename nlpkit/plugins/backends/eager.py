@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,10 +17,13 @@ from nlpkit.plugins.backends.cache import BlockCache
 from nlpkit.plugins.backends.host import reuse_freed_memory
 
 _DROPOUT_OFFSETS = 1 << 20
+_CELLS_WORTH_A_GROUP = {"cpu": 8_000, "gpu": 1_000_000}
 
 
 @dataclass(frozen=True)
-class AttentionPlan:
+class PaddedRows:
+    """Neighbouring rows of like length, padded for attention alone."""
+
     heads: int
     padded: Array
     """[rows, longest]: the token in each cell of the padded batch."""
@@ -66,11 +70,14 @@ class EagerBackend(Backend):
     def _native_dropout(self, x: Tensor, rate: float) -> Tensor: ...
 
     @abstractmethod
-    def _split_heads(self, qkv: Tensor, plan: AttentionPlan) -> tuple[Tensor, Tensor, Tensor]:
+    def _split(self, x: Tensor, sizes: list[int]) -> list[Tensor]: ...
+
+    @abstractmethod
+    def _split_heads(self, qkv: Tensor, group: PaddedRows) -> tuple[Tensor, Tensor, Tensor]:
         """[tokens, 3 * width] → three of [rows, heads, longest, head width]."""
 
     @abstractmethod
-    def _merge_heads(self, x: Tensor, plan: AttentionPlan) -> Tensor:
+    def _merge_heads(self, x: Tensor, group: PaddedRows) -> Tensor:
         """[rows, heads, longest, head width] → [tokens, width]."""
 
     def float32(self, x: Tensor) -> Tensor:
@@ -122,8 +129,14 @@ class EagerBackend(Backend):
 
     def plan_attention(
         self, tokens: Tokens, heads: int, cache: Cache | None = None
-    ) -> AttentionPlan:
-        assert cache is None or isinstance(cache, BlockCache)
+    ) -> list[PaddedRows]:
+        if cache is not None:
+            assert isinstance(cache, BlockCache)
+            return [self._pad(tokens, heads, cache)]
+        bounds = _like_lengths(tokens.lengths.tolist(), _CELLS_WORTH_A_GROUP[self.device])
+        return [self._pad(tokens.rows(*pair), heads, None) for pair in pairwise(bounds)]
+
+    def _pad(self, tokens: Tokens, heads: int, cache: BlockCache | None) -> PaddedRows:
         padded, real = grid(tokens.starts, tokens.lengths)
         rows, longest = padded.shape
         sees, cells = tokens.visibility(), None
@@ -134,25 +147,39 @@ class EagerBackend(Backend):
             np.put_along_axis(sees, slots, among_new, axis=2)
             lanes = np.arange(rows * heads).reshape(rows, heads, 1)
             cells = (lanes * cache.capacity + slots).ravel()
-        mask = np.where(sees[:, None], np.float32(0), np.float32(-np.inf))
-        return AttentionPlan(
-            heads, padded, np.flatnonzero(real), self._mask(mask, heads), cache, cells
-        )
+        mask = self._mask(np.where(sees[:, None], np.float32(0), np.float32(-np.inf)), heads)
+        return PaddedRows(heads, padded, np.flatnonzero(real), mask, cache, cells)
 
     def _mask(self, mask: Array, heads: int) -> Tensor:
         return self._lower(self.tensor(mask))
 
     def attention(
-        self, qkv: Tensor, plan: AttentionPlan, layer: int, dropout: float = 0.0
+        self, qkv: Tensor, plan: list[PaddedRows], layer: int, dropout: float = 0.0
     ) -> Tensor:
-        queries, keys, values = self._split_heads(qkv, plan)
-        if plan.cache is not None and plan.cache_cells is not None:
-            keys = plan.cache.write((layer, "keys"), keys, plan.cache_cells)
-            values = plan.cache.write((layer, "values"), values, plan.cache_cells)
-        return self._merge_heads(self._attend(queries, keys, values, plan.mask, dropout), plan)
+        parts = self._split(qkv, [len(group.packed) for group in plan]) if plan[1:] else [qkv]
+        outputs = []
+        for part, group in zip(parts, plan, strict=True):
+            queries, keys, values = self._split_heads(part, group)
+            if group.cache is not None and group.cache_cells is not None:
+                keys = group.cache.write((layer, "keys"), keys, group.cache_cells)
+                values = group.cache.write((layer, "values"), values, group.cache_cells)
+            attended = self._attend(queries, keys, values, group.mask, dropout)
+            outputs.append(self._merge_heads(attended, group))
+        return self.concat(outputs, axis=0) if outputs[1:] else outputs[0]
 
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, dropout: float
     ) -> Tensor:
         scores = self.matmul(queries * queries.shape[-1] ** -0.5, keys, transpose_b=True)
         return self.matmul(self.dropout(self.softmax(scores + mask), dropout), values)
+
+
+def _like_lengths(lengths: list[int], tolerance: int) -> list[int]:
+    """Bounds of runs of rows, each of which wastes at most `tolerance` scores on padding."""
+    bounds, longest, needed = [0], 0, 0
+    for row, length in enumerate(lengths):
+        longest, needed = max(longest, length), needed + length**2
+        if (row + 1 - bounds[-1]) * longest**2 - needed > tolerance:
+            bounds.append(row)
+            longest, needed = length, length**2
+    return [*bounds, len(lengths)]

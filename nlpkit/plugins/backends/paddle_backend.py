@@ -11,7 +11,7 @@ from nlpkit.core.backend import Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends import paddle_cpu
-from nlpkit.plugins.backends.eager import AttentionPlan, EagerBackend
+from nlpkit.plugins.backends.eager import EagerBackend, PaddedRows
 from nlpkit.plugins.backends.optimizer import ClippedAdamW
 from nlpkit.plugins.backends.paddle_import import paddle
 
@@ -115,6 +115,9 @@ class PaddleBackend(EagerBackend):
             return paddle.scatter_nd_add(table, self.tensor(rows[:, None]), values)
         return paddle.scatter_(table, self.tensor(rows), values)
 
+    def _split(self, x: Tensor, sizes: list[int]) -> list[Tensor]:
+        return list(paddle.split(x, sizes))
+
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return paddle.concat(list(parts), axis)
 
@@ -148,15 +151,15 @@ class PaddleBackend(EagerBackend):
         return super()._mask(mask.repeat(heads, axis=1) if self.device == "cpu" else mask, heads)
 
     # Paddle's transpose is slow on the CPU, so one lookup both pads and moves the heads.
-    def _split_heads(self, qkv: Tensor, plan: AttentionPlan) -> tuple[Tensor, Tensor, Tensor]:
-        lanes = 3 * plan.heads
-        cells = plan.padded[:, None, :] * lanes + np.arange(lanes).reshape(3, 1, plan.heads, 1)
+    def _split_heads(self, qkv: Tensor, group: PaddedRows) -> tuple[Tensor, Tensor, Tensor]:
+        lanes = 3 * group.heads
+        cells = group.padded[:, None, :] * lanes + np.arange(lanes).reshape(3, 1, group.heads, 1)
         table = qkv.reshape([-1, qkv.shape[1] // lanes])
         return self.take(table, cells[0]), self.take(table, cells[1]), self.take(table, cells[2])
 
-    def _merge_heads(self, x: Tensor, plan: AttentionPlan) -> Tensor:
+    def _merge_heads(self, x: Tensor, group: PaddedRows) -> Tensor:
         _, heads, longest, head_width = x.shape
-        row, column = np.divmod(plan.packed[:, None], longest)
+        row, column = np.divmod(group.packed[:, None], longest)
         cells = (row * heads + np.arange(heads)) * longest + column
         return self.take(x.reshape([-1, head_width]), cells).reshape([len(cells), -1])
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from nlpkit.core.backend import Optimizer, Tensor
 from nlpkit.core.tokens import Array
-from nlpkit.plugins.backends.eager import AttentionPlan, EagerBackend
+from nlpkit.plugins.backends.eager import EagerBackend, PaddedRows
 from nlpkit.plugins.backends.optimizer import ClippedAdamW
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -101,6 +101,9 @@ class TorchBackend(EagerBackend):
         write = table.index_add_ if add else table.index_copy_
         return write(0, self.tensor(rows), values)
 
+    def _split(self, x: Tensor, sizes: list[int]) -> list[Tensor]:
+        return list(x.split(sizes))
+
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
 
@@ -121,15 +124,15 @@ class TorchBackend(EagerBackend):
         x = x.float() if residual is None else x.float() + residual
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
-    def _split_heads(self, qkv: Tensor, plan: AttentionPlan) -> tuple[Tensor, Tensor, Tensor]:
-        if len(qkv) != plan.padded.size:
-            qkv = self.take(qkv, plan.padded)
-        queries, keys, values = qkv.view(*plan.padded.shape, 3, plan.heads, -1).unbind(2)
+    def _split_heads(self, qkv: Tensor, group: PaddedRows) -> tuple[Tensor, Tensor, Tensor]:
+        if len(qkv) != group.padded.size:
+            qkv = self.take(qkv, group.padded)
+        queries, keys, values = qkv.view(*group.padded.shape, 3, group.heads, -1).unbind(2)
         return queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
 
-    def _merge_heads(self, x: Tensor, plan: AttentionPlan) -> Tensor:
-        x = x.transpose(1, 2).reshape(plan.padded.size, -1)
-        return x if len(x) == len(plan.packed) else self.take(x, plan.packed)
+    def _merge_heads(self, x: Tensor, group: PaddedRows) -> Tensor:
+        x = x.transpose(1, 2).reshape(group.padded.size, -1)
+        return x if len(x) == len(group.packed) else self.take(x, group.packed)
 
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, dropout: float
