@@ -1,13 +1,11 @@
-"""Training speed of nlpkit and a peer, on the same batches of real data.
+"""Training speed of nlpkit and a peer, on the same real examples, after a step to warm up.
 
 NLPKIT_DATA=DIR python benchmarks/train.py unilm-sms torch
 NLPKIT_DATA=DIR NLPKIT_PADDLENLP_PYTHON=PYTHON python benchmarks/train.py unilm-sms paddle
 """
 
 import argparse
-import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
@@ -24,18 +22,27 @@ from nlpkit.engine.data import labelled_rows
 from nlpkit.engine.hub import find_backbone
 from nlpkit.engine.runs import prepare_task
 from nlpkit.engine.settings import TrainingSettings, choose
-from nlpkit.engine.training import batches, train
+from nlpkit.engine.training import train
 from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type, thread_count
 
 FILES = {"unilm-sms": "sms/train.csv", "ernie-gen": "announcements/train.json"}
-BACKBONE, BATCH_SIZE, WARM_UP = "bert-base-chinese", 16, 1
+BACKBONE, BATCH_SIZE = "bert-base-chinese", 16
+
+
+def sample_batches(name, steps):
+    """Batches as an epoch grouped by length would have them, spread evenly over the lengths."""
+    rows = labelled_rows(
+        Path(os.environ["NLPKIT_DATA"]) / FILES[name], registry().load("task", name)
+    )
+    rows.sort(key=lambda row: sum(map(len, row)))
+    starts = [int((n + 0.5) / steps * len(rows)) for n in range(steps)]
+    return [rows[start : start + BATCH_SIZE] for start in starts]
 
 
 def time_nlpkit(name, backend, steps, batch_file=None):
     """With a `batch_file`, do exactly the peer's work, and write the batches there."""
-    path = Path(os.environ["NLPKIT_DATA"]) / FILES[name]
-    rows = labelled_rows(path, registry().load("task", name))
-    rows = random.Random(0).sample(rows, steps * BATCH_SIZE)
+    grouped = sample_batches(name, steps)
+    rows = [row for batch in grouped for row in batch]
     recipe = TrainingSettings(
         backbone=BACKBONE,
         tokenizer="pretrained" if batch_file else "lossless",
@@ -44,14 +51,12 @@ def time_nlpkit(name, backend, steps, batch_file=None):
     )
     choices = choose(name, {"copy": False} if batch_file else registry().task_defaults(name))
     task = prepare_task(choices, recipe, registry().load("backend", backend)(), rows)
-    examples = task.encode(rows)
     if batch_file:
-        save_batches(task, batches(examples, BATCH_SIZE, recipe.seed, 0), batch_file)
-    seconds, started = [], time.perf_counter()
-    for _ in train(task, examples, recipe):
-        seconds.append(time.perf_counter() - started)
-        started = time.perf_counter()
-    return seconds
+        save_batches(task, map(task.encode, grouped), batch_file)
+    list(train(task, task.encode(grouped[-1]), recipe))
+    started = time.perf_counter()
+    list(train(task, task.encode(rows), recipe))
+    return time.perf_counter() - started
 
 
 def save_batches(task, grouped, path):
@@ -81,7 +86,7 @@ def time_peer(python, peer, batch_file, **environment):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
-    return json.loads(done.stdout.splitlines()[-1])
+    return float(done.stdout.splitlines()[-1])
 
 
 def main():
@@ -90,7 +95,7 @@ def main():
     parser.add_argument("backend", choices=["torch", "paddle"])
     parser.add_argument("--steps", type=int, default=12)
     arguments = parser.parse_args()
-    job = arguments.task, arguments.backend, arguments.steps + WARM_UP
+    job = arguments.task, arguments.backend, arguments.steps
     with tempfile.TemporaryDirectory() as folder:
         batch_file = Path(folder) / "batches.npz"
         ours = {"nlpkit, the peer's work": in_new_process(*job, batch_file)}
@@ -103,8 +108,7 @@ def main():
             if cpu_type := mkl_cpu_type(cpu_description()):
                 peers["PaddleNLP, our MKL setting"] = time_peer(*peer, MKL_DEBUG_CPU_TYPE=cpu_type)
     rates = {
-        name: arguments.steps * BATCH_SIZE / sum(seconds[WARM_UP:])
-        for name, seconds in (peers | ours).items()
+        name: arguments.steps * BATCH_SIZE / seconds for name, seconds in (peers | ours).items()
     }
     for name, rate in rates.items():
         print(f"{name:28} {rate:6.2f} examples/s  {rate / next(iter(rates.values())):5.2f}x")

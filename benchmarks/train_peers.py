@@ -66,10 +66,11 @@ def paddlenlp_step(folder):
 if __name__ == "__main__":
     peer, folder, path = sys.argv[1:]
     step = {"transformers": transformers_step, "paddlenlp": paddlenlp_step}[peer](folder)
-    stored, seconds = np.load(path), []
-    for n in range(len(stored) // len(FIELDS)):
-        batch = [stored[f"{field}{n}"] for field in FIELDS]
-        started = time.perf_counter()
+    stored = np.load(path)
+    count = len(stored) // len(FIELDS)
+    batches = [[stored[f"{field}{n}"] for field in FIELDS] for n in range(count)]
+    step(*batches[-1])
+    started = time.perf_counter()
+    for batch in batches:
         step(*batch)
-        seconds.append(time.perf_counter() - started)
-    print(json.dumps(seconds))
+    print(time.perf_counter() - started)
