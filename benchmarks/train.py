@@ -19,8 +19,8 @@ import numpy as np
 from nlpkit.core.registry import registry
 from nlpkit.core.tokens import grid
 from nlpkit.engine.data import labelled_rows
-from nlpkit.engine.hub import find_backbone
-from nlpkit.engine.runs import prepare_task
+from nlpkit.engine.hub import find_model
+from nlpkit.engine.loading import prepare_task
 from nlpkit.engine.settings import TrainingSettings, choose
 from nlpkit.engine.training import train
 from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type, thread_count
@@ -60,7 +60,7 @@ def time_nlpkit(name, backend, steps, batch_file=None):
 
 
 def save_batches(task, grouped, path):
-    start, end = task.special_id("start"), task.special_id("end")
+    start, end = task.tokenizer.special_id("start"), task.tokenizer.special_id("end")
     arrays = {}
     for n, batch in enumerate(grouped):
         sources, targets = zip(*(example.data for example in batch), strict=True)
@@ -81,7 +81,7 @@ def in_new_process(*arguments):
 
 def time_peer(python, peer, batch_file, **environment):
     script = Path(__file__).with_name("train_peers.py")
-    command = [python, script, peer, find_backbone(BACKBONE), batch_file]
+    command = [python, script, peer, find_model(BACKBONE), batch_file]
     environment = os.environ | {"OMP_NUM_THREADS": str(thread_count())} | environment
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:

@@ -6,18 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nlpkit.core.errors import NlpkitError
     from nlpkit.core.hooks import hookimpl
-    from nlpkit.engine.model import Model, load
+    from nlpkit.engine.index import Index
+    from nlpkit.engine.loading import load
+    from nlpkit.engine.model import Model
     from nlpkit.engine.runs import RunResult, run
     from nlpkit.engine.scoring import score
 
-__all__ = ["Model", "NlpkitError", "RunResult", "hookimpl", "load", "run", "score"]
+__all__ = ["Index", "Model", "NlpkitError", "RunResult", "hookimpl", "load", "run", "score"]
 
 _HOMES = {
+    "Index": "engine.index",
     "Model": "engine.model",
     "NlpkitError": "core.errors",
     "RunResult": "engine.runs",
     "hookimpl": "core.hooks",
-    "load": "engine.model",
+    "load": "engine.loading",
     "run": "engine.runs",
     "score": "engine.scoring",
 }

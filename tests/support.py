@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from nlpkit import NlpkitError
 from nlpkit.core.registry import registry
-from nlpkit.engine.runs import prepare_task
+from nlpkit.engine.loading import prepare_task
 from nlpkit.engine.settings import TrainingSettings, choose
 from nlpkit.plugins.backbones.encoder_weights import EncoderConfig, weight_table
 
@@ -55,16 +55,15 @@ def make_backend(name, device="cpu", precision="fp32"):
         raise
 
 
-def make_task(name, backbone, backend, tokenizer="lossless", dropout=0.0, **settings):
+def make_task(name, backbone, backend, tokenizer="lossless", dropout=0.0, rows=None, **settings):
     """An untrained task. Its head is random too, so that every path affects the result."""
     recipe = TrainingSettings(backbone=backbone, tokenizer=tokenizer, dropout=dropout)
-    task = prepare_task(choose(name, settings), recipe, backend, [])
+    task = prepare_task(choose(name, settings), recipe, backend, rows or [("天" * 64, "地")])
     rng = np.random.default_rng(1)
     for value in task.parameters.values():
         noise = backend.tensor(rng.normal(0, 0.2, value.shape).astype("f4"))
         with backend.inference():
             value.add_(noise)
-    task.facts["usual_longest_source"] = 64
     return task
 
 

@@ -1,3 +1,4 @@
+import platform
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import pytest
 from support import log_softmax, make_backend, make_task
 
 from nlpkit import NlpkitError
+from nlpkit.core.tokens import Tokens
 from nlpkit.engine.settings import TrainingSettings
 from nlpkit.engine.training import batches, learning_rate, train
 from nlpkit.plugins.backends.host import mkl_cpu_type
@@ -177,3 +179,28 @@ def test_importing_paddle_leaves_the_users_settings_alone(monkeypatch):
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("0 2 []\n", "")
+
+
+@pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh", "relu", "silu", "tanh"])
+def test_packed_weights_give_the_public_paths_result(activation):
+    """The packed operations are private to torch. This fails if they change or go away."""
+    backend = make_backend("torch")
+    assert backend._packs_weights or platform.machine() != "x86_64"
+    rng = np.random.default_rng(0)
+    x, weight, bias = (backend.tensor(rng.normal(size=s).astype("f4")) for s in ((5, 9), (7, 9), 7))
+    with backend.inference():
+        packed = backend.linear(x, weight, bias, activation)
+        backend._packs_weights = False
+        np.testing.assert_allclose(packed, backend.linear(x, weight, bias, activation), atol=1e-5)
+
+
+def test_padding_in_groups_changes_nothing(backend, tiny_bert):
+    backbone = make_task("unilm-sms", tiny_bert, backend).backbone
+    sequences = [[7] * 3, [8] * 4, [9, 10] * 70, [11] * 2]
+    assert len(backend.plan_attention(Tokens.bidirectional(sequences), 4)) > (
+        backend.device == "cpu"
+    )
+    with backend.inference():
+        together = backend.numpy(backbone.forward(Tokens.bidirectional(sequences)))
+        alone = [backend.numpy(backbone.forward(Tokens.bidirectional([s]))) for s in sequences]
+    np.testing.assert_allclose(together, np.vstack(alone), atol=1e-5)

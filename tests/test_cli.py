@@ -34,12 +34,12 @@ def test_list():
     assert "beam" in nlpkit("list", "decoders").stdout
 
 
-@pytest.mark.parametrize("task", ["ernie-gen", "unilm-sms"])
+@pytest.mark.parametrize("task", [entry.name for entry in registry().entries("task")])
 def test_a_demo_says_what_it_is(task, tiny_bert, tmp_path, backend_name):
     flags = ["--backbone", tiny_bert, "--max-steps", 2, "--backend", backend_name]
     done = nlpkit("run", task, *flags, "--out", tmp_path)
     assert done.exit_code == 0
-    for expected in ("synthetic", "--train FILE", "copy the source", "rouge-l", "reference"):
+    for expected in ("synthetic", "--train FILE", "metric", "output", "reference"):
         assert expected in done.stdout
     assert "tokens/s" in done.stderr
 
@@ -58,6 +58,17 @@ def test_run_predict_evaluate_and_score_agree(tiny_bert, copy_rows, tmp_path):
     scored = json.loads(nlpkit("score", "--metric", "bleu", *files, "--json").stdout)
     assert trained["metrics"] == evaluated["metrics"] == scored["metrics"]
     assert 0 < scored["metrics"]["bleu"] < 1
+
+
+def test_score_reads_predicts_spreadsheets_and_samples(copiers, tmp_path):
+    (tmp_path / "in.txt").write_text("+86加微\n你好\n")
+    sampling = ["--decoder", "beam", "--set", "n=2"]
+    for name, flags in (("out.csv", []), ("out.jsonl", sampling)):
+        files = ["--input", tmp_path / "in.txt", "--output", tmp_path / name]
+        nlpkit("predict", copiers["unilm-sms"], *files, *flags)
+        files = ["--predictions", tmp_path / name, "--references", tmp_path / "in.txt"]
+        scored = nlpkit("score", "--metric", "exact-match", *files, "--json")
+        assert json.loads(scored.stdout)["metrics"] == {"exact-match": 1}
 
 
 def test_predict_prints_a_line_per_input(copiers):
@@ -82,7 +93,14 @@ def test_predict_prints_a_line_per_input(copiers):
         ("run ernie-gen --backbone ./absent", "not a folder"),
         ("run ernie-gen --backbone ernie-tiny", "Use rbtl3"),
         ("run ernie-gen --backbone {bert} --tokenizer reduced", "needs a mask token"),
-        ("predict {bert} 你好", "nlpkit run TASK"),
+        ("predict {bert} 你好 学习", "nlpkit run sentence-transformer"),
+        ("predict {bert} 你好 --task classify", "nlpkit run classify --backbone"),
+        ("predict {bert} 你好 --task ernie-gen", "nlpkit run ernie-gen --backbone"),
+        ("predict {run}/absent 你好", "not a folder"),
+        ("run ernie-gen --set decoder=", "decoder = ''"),
+        ("search {run} 你好", "not an index"),
+        ("index {bert} --input {bert}/vocab.txt --out {run}", "already holds"),
+        ("embed {bert} --input {bert}/vocab.txt --output a.csv", "use .npy"),
         ("predict {run}", "either texts or --input"),
         ("predict {run} 你好 --set copy=false", "chosen in training"),
         ("predict {run} 你好 --set n=3", "--decoder beam or --decoder sampling"),
@@ -109,16 +127,15 @@ def test_a_model_that_cannot_be_fetched(tmp_path):
     arguments = ["run", "ernie-gen", "--backbone", "rbt3"]
     done = in_new_process(*arguments, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
     assert done.returncode == 2
-    assert "Can't fetch hfl/rbt3" in done.stderr
+    assert "hfl/rbt3 is not a folder here, and can't be fetched" in done.stderr
 
 
 def test_either_backend_works_alone(backend_name, copiers):
     [other] = {"torch", "paddle"} - {backend_name}
-    hide, arguments = (
-        f"sys.modules['{other}'] = None",
-        ["predict", copiers["ernie-gen"], "你好学习"],
-    )
-    assert in_new_process(*arguments, before=hide).stdout == "你好学习\n"
+    hide = f"import nlpkit.core.registry as r; r.find_spec = lambda m: m != '{other}' or None"
+    arguments = ["predict", copiers["ernie-gen"], "你好学习"]
+    done = in_new_process(*arguments, before=hide, after=f"print('{other}' in sys.modules)")
+    assert done.stdout == "你好学习\nFalse\n"
     done = in_new_process(*arguments, "--backend", other, before=hide)
     assert done.returncode == 2
     assert f'pip install ".[{other}]"' in done.stderr

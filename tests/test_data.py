@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 from support import real_data
 
 from nlpkit import NlpkitError
-from nlpkit.engine.data import input_rows, labelled_rows
+from nlpkit.engine.data import input_dataset, labelled_rows
 from nlpkit.engine.outputs import with_output, write_records
+from nlpkit.plugins.tasks.classify import Classify
 from nlpkit.plugins.tasks.ernie_gen import ErnieGen
+from nlpkit.plugins.tasks.sentences.task import SentenceTransformer
+from nlpkit.plugins.tasks.tag import Tag
 from nlpkit.plugins.tasks.unilm_sms import UnilmSms
 
 ROWS = [("伽 薇信，领紅包", "加微信,领红包"), ("007", "NA"), ('他说"好"', "1e5"), ("null", "空;白")]
@@ -46,6 +49,9 @@ FILES = {
     "other-names.csv": sheet([["编号", "伪装短信", "还原短信"], *NUMBERED]),
     "other-names-no-id.csv": sheet([["before", "after"], *ROWS]),
     "trailing-separator.csv": sheet([[*row, ""] for row in NUMBERED]),
+    "chinese-names-no-id.csv": sheet([["伪装短信", "还原短信"], *ROWS]),
+    "chinese-names.txt": sheet([["原文", "还原"], *ROWS]),
+    "json.txt": json.dumps(ROWS, indent=2),
     "array.json": json.dumps(ROWS, indent=2),
     "lines.json": "\n".join(json.dumps({"target": t, "source": s}) for s, t in ROWS),
     "lines.jsonl": "\n\n".join(map(json.dumps, ROWS)),
@@ -85,6 +91,8 @@ def test_a_stray_quote_swallows_no_rows_of_a_tsv(last, tmp_path):
         ("a.csv", "甲,乙,丙\n丁,戊,己\n", "Pass --columns DISGUISED,RESTORED"),
         ("a.csv", "id,source\n1,甲\n", "needs 2 columns"),
         ("a.csv", "", "no rows"),
+        ("a.csv", "1,甲\n2,乙\n", "needs 2 columns"),
+        ("a.csv", "id,disguised,restored\n1,甲,\n2,乙,\n", "restored is empty in 2 of 2"),
         (
             "a.jsonl",
             '{"source": "甲", "target": "乙"}\n{"source": "丙"}',
@@ -96,7 +104,7 @@ def test_a_stray_quote_swallows_no_rows_of_a_tsv(last, tmp_path):
         ("a.json", "[" * 100_000, "JSON"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_faults_are_named(name, content, message, tmp_path):
     with pytest.raises(NlpkitError, match=message):
@@ -117,14 +125,62 @@ def test_documents_keep_their_commas_and_tabs(tmp_path):
     assert labelled_rows(path, ErnieGen) == [(document,) for document in documents]
 
 
-def test_inputs_keep_blank_lines_and_other_columns(tmp_path):
-    source, *others = UnilmSms.columns
-    lines = input_rows(save(tmp_path, "a.txt", "text\n甲,乙\n\n丙\t丁\r\n"), [source], others, None)
-    assert lines.rows == [("text",), ("甲,乙",), ("",), ("丙\t丁",)]
-    table = input_rows(save(tmp_path, "a.csv", ",raw_data,备注\n7,,x\n"), [source], others, None)
-    assert (table.rows, table.records) == ([("",)], [{"id": "7", "raw_data": "", "备注": "x"}])
-    bare = input_rows(save(tmp_path, "b.csv", sheet(NUMBERED)), [source], others, None)
-    assert bare.rows == [row[:1] for row in ROWS]
+def inputs(folder, name, content):
+    return input_dataset(
+        save(folder, name, content), UnilmSms.columns[:1], UnilmSms.columns[1:], None
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.txt", "text\n甲,乙\n\n丙\t丁\r\n", ["text", "甲,乙", "", "丙\t丁"]),
+        ("a.txt", "", []),
+        ("a.txt", "+86加微\n", ["+86加微"]),
+        ("a.txt", "加\u2062微\u2062".encode("gb18030"), ["加\u2062微\u2062"]),
+        ("a.csv", sheet(NUMBERED), [row[0] for row in ROWS]),
+        ("a.csv", "序号,短信\n1,天地\n2,你好", ["天地", "你好"]),
+        ("a.csv", "a1,天地\na2,你好", ["天地", "你好"]),
+        ("a.csv", "短信内容\n天地\n你好", ["天地", "你好"]),
+        ("a.csv", "message\n天地\n" + "好" * 200_000, ["天地", "好" * 200_000]),
+    ],
+    ids=range(9),
+)
+def test_inputs(name, content, texts, tmp_path):
+    assert [text for (text,) in inputs(tmp_path, name, content).rows()] == texts
+
+
+def test_other_columns_are_carried_along(tmp_path):
+    table = inputs(tmp_path, "a.csv", ",raw_data,备注\n7,,x\n")
+    assert list(table.records()) == [{"id": "7", "raw_data": "", "备注": "x"}]
+    lines = ['{"text": "甲"}'] * 2000 + ['{"text": "乙", "late": 1}']
+    *_, last = inputs(tmp_path, "a.jsonl", "\n".join(lines)).records()
+    assert last == {"text": "乙", "late": 1}
+
+
+def test_a_row_that_looks_like_a_header_drops_nothing_above_it(tmp_path):
+    path = save(tmp_path, "a.tsv", "a b\tc d.\ninput\toutput\nx\ty.")
+    assert len(labelled_rows(path, UnilmSms)) == 3
+
+
+def test_a_documents_metadata_is_not_taken_for_its_target(tmp_path):
+    path = save(tmp_path, "a.jsonl", '{"date": "2020年", "text": "甲乙"}')
+    with pytest.raises(NlpkitError, match="--columns SOURCE"):
+        labelled_rows(path, ErnieGen)
+    assert labelled_rows(path, ErnieGen, "text") == [("甲乙",)]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("qid\tlabel\ttext_a\ttext_b\n7\t1\t甲\t乙\n", [("甲", "乙", "1")]),
+        ("label\ttext_a\n007\t甲\n", [("甲", "007")]),
+        ("to label\t甲\tno\n" * 5, [("甲", "no")] * 5),
+        ("甲\t乙\t好\n", [("甲", "乙", "好")]),
+    ],
+)
+def test_texts_and_pairs_to_classify(content, expected, tmp_path):
+    assert labelled_rows(save(tmp_path, "a.tsv", content), Classify) == expected
 
 
 def test_spreadsheet_output_stays_text_and_loses_no_column(tmp_path):
@@ -151,6 +207,12 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         ("sms/train.csv", UnilmSms, 5749, 2),
         ("announcements/train.json", ErnieGen, 5630, 2),
         ("announcements/documents.txt", ErnieGen, 900, 1),
+        ("lcqmc/train.csv", SentenceTransformer, 20000, 3),
+        ("lcqmc/dev.txt", SentenceTransformer, 8802, 3),
+        ("stsb/en_dev.csv", SentenceTransformer, 1500, 3),
+        ("stsb/zh_train.txt", SentenceTransformer, 5231, 3),
+        ("csl/category_train.tsv", Classify, 8000, 2),
+        ("ner/train.tsv", Tag, 800, 2),
     ],
 )
 def test_real_files(name, task, count, width):

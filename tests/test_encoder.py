@@ -11,7 +11,7 @@ from support import TINY, make_task, save_tiny_bert
 from nlpkit import NlpkitError
 from nlpkit.core.tokens import Tokens
 from nlpkit.engine.checkpoints import read_checkpoint
-from nlpkit.engine.hub import find_backbone
+from nlpkit.engine.hub import find_model
 from nlpkit.plugins.backbones.encoder import Encoder
 
 torch = pytest.importorskip("torch")
@@ -64,7 +64,7 @@ def test_small_random_models(family, backend, tmp_path):
 @pytest.mark.weights
 @pytest.mark.parametrize("name", ["bert-base-chinese", "roberta-base", "xlm-roberta-base"])
 def test_published_weights(name, backend):
-    folder = find_backbone(name)
+    folder = find_model(name)
     texts = ["公司于近日收到中标通知书。" * 12, "The board approved a buyback.", "好"]
     sequences = transformers.AutoTokenizer.from_pretrained(folder)(texts)["input_ids"]
     model = transformers.AutoModelForMaskedLM.from_pretrained(folder).eval()

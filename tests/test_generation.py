@@ -152,7 +152,7 @@ def test_noise_replaces_an_exact_share_of_the_target(tiny_bert, backend):
 def test_documents_are_cut_into_consecutive_pairs(tiny_bert, backend):
     task = make_task("ernie-gen", tiny_bert, backend, pair_length=20)
     document = "".join(chr(0x4E00 + n) for n in range(205))
-    rows = task.rows_from_document(document)
+    rows = task.expand([(document,)], task.settings)
     assert rows[0][0] + "".join(target for _, target in rows) == document
     assert all(source and source + target in document for source, target in rows)
     assert len({len(source) for source, _ in rows}) > 3

@@ -84,3 +84,37 @@ def test_the_lead_baseline_on_lcsts():
     rows = [json.loads(line) for line in real_data("lcsts/dev.json").read_bytes().splitlines()]
     scores = score("rouge", [row["content"][:30] for row in rows], [row["title"] for row in rows])
     assert (scores["rouge-1"], scores["rouge-2"]) == pytest.approx((0.228, 0.121), abs=1e-3)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=2, max_size=30))
+def test_label_metrics_against_scikit_learn_and_scipy(pairs):
+    metrics, stats = pytest.importorskip("sklearn.metrics"), pytest.importorskip("scipy.stats")
+    predicted, wanted = map(list, zip(*pairs, strict=True))
+    average = "binary" if {*predicted, *wanted} <= {0, 1} else "macro"
+    varied = len(set(predicted)) > 1 and len(set(wanted)) > 1
+    assert score(["accuracy", "f1", "spearman"], predicted, wanted) == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(wanted, predicted),
+            "f1": metrics.f1_score(wanted, predicted, average=average, zero_division=0),
+            "spearman": stats.spearmanr(predicted, wanted).statistic if varied else 0,
+        }
+    )
+
+
+def test_similar_counts_as_1():
+    assert score("accuracy", ["similar", "dissimilar"], ["1", "1"]) == {"accuracy": 0.5}
+
+
+def test_entity_f1_needs_both_ends_and_the_label():
+    def spans(*found):
+        return [{"start": start, "end": end, "label": label} for start, end, label in found]
+
+    predicted = [spans((0, 2, "A"), (3, 5, "A"), (6, 7, "B")), []]
+    wanted = [spans((0, 2, "A"), (3, 6, "A"), (6, 7, "A")), spans((0, 1, "A"))]
+    assert score("f1", predicted, wanted) == {"f1": 2 / 7}
+
+
+@pytest.mark.parametrize("prediction", [None, ["a", "b"], 7])
+def test_what_is_not_text_is_refused(prediction):
+    with pytest.raises(NlpkitError, match="can't score prediction 1"):
+        score("rouge", [prediction], ["a"])

@@ -79,7 +79,9 @@ def test_dev_is_split_off_by_input(copy_rows, caplog):
 
 def test_given_dev_rows_are_never_trained_on(caplog):
     assert read_splits(UnilmSms, PAIRS, PAIRS[:1], None, None).train == PAIRS[1:]
-    assert "1 training rows are also in dev" in caplog.text
+    assert "1 training rows repeat a dev or test input" in caplog.text
+    held_out = [(PAIRS[0][0], "另")], PAIRS[1:2]
+    assert read_splits(UnilmSms, PAIRS, *held_out, None).train == PAIRS[2:]
     with pytest.raises(NlpkitError, match="never trained on"):
         read_splits(UnilmSms, PAIRS, PAIRS, None, None)
 
@@ -95,7 +97,7 @@ def test_documents_train_and_cuts_are_reported(quick, copy_rows, caplog):
 def test_several_different_continuations(copiers):
     outputs = nlpkit.load(copiers["ernie-gen"], decoder="sampling", n=4).predict(["公司中标", ""])
     assert len(set(outputs[0])) == 4
-    assert outputs[1] == [""]
+    assert outputs[1] == [""] * 4
 
 
 @pytest.mark.parametrize("tokenizer", ["pretrained", "reduced"])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import CHARACTERS, VOCABULARY, real_data
 
 from nlpkit.core.backbone import carry_over
-from nlpkit.engine.hub import find_backbone
+from nlpkit.engine.hub import find_model
 from nlpkit.plugins.tokenizers.lossless import LosslessTokenizer
 from nlpkit.plugins.tokenizers.pretrained import PretrainedTokenizer
 from nlpkit.plugins.tokenizers.reduced import ReducedTokenizer
@@ -27,7 +27,7 @@ texts = st.lists(st.text() | st.sampled_from([*CASES, *VOCABULARY, " "])).map(""
 
 @cache
 def lossless(backbone):
-    return LosslessTokenizer.fit(find_backbone(str(backbone)), ["伱伱 once𠮷"])
+    return LosslessTokenizer.fit(find_model(str(backbone)), ["伱伱你 once𠮷"])
 
 
 def assert_round_trips(tokenizer, text):
@@ -52,11 +52,11 @@ def test_any_string_round_trips_on_published_vocabularies(name, text):
         assert_round_trips(lossless(name), case)
 
 
-def test_new_characters_start_from_their_look_alikes(tiny_bert, tmp_path):
+def test_new_characters_start_from_those_that_look_or_sound_alike(tiny_bert, tmp_path):
     tokenizer = lossless(tiny_bert)
     [[capital, added, known], once] = tokenizer.encode(["A伱好", "𠮷"])
     origins = [[VOCABULARY[i] for i in tokenizer.origins[n]] for n in (capital, added, known)]
-    assert origins == [["a"], ["[UNK]"], ["好"]]
+    assert origins == [["a"], ["[UNK]", "你"], ["好"]]
     assert len(once) == 4
     tokenizer.save(tmp_path)
     assert LosslessTokenizer.load(tmp_path).encode(CASES) == tokenizer.encode(CASES)
@@ -86,7 +86,7 @@ def test_a_spaced_wordpiece_vocabulary_keeps_its_words(tmp_path):
 @pytest.mark.weights
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_pretrained_ids_are_transformers_but_special_spellings_stay_text(name):
-    folder = find_backbone(name)
+    folder = find_model(name)
     theirs = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(folder)
     ours = PretrainedTokenizer.load(folder)
     assert ours.encode(CASES[:4]) == theirs(CASES[:4], add_special_tokens=False)["input_ids"]
@@ -96,7 +96,7 @@ def test_pretrained_ids_are_transformers_but_special_spellings_stay_text(name):
 
 @pytest.mark.weights
 def test_the_reduced_vocabulary(tmp_path):
-    folder = find_backbone("bert-base-chinese")
+    folder = find_model("bert-base-chinese")
     full, reduced = PretrainedTokenizer.load(folder), ReducedTokenizer.fit(folder, [])
     assert (len(full), len(reduced)) == (21128, 13584)
     assert reduced.special == {"pad": 0, "unk": 1, "start": 2, "end": 3}
@@ -107,7 +107,7 @@ def test_the_reduced_vocabulary(tmp_path):
 
 @pytest.mark.weights
 def test_vocab_txt_alone_gives_the_same_ids(tmp_path):
-    folder = find_backbone("bert-base-chinese")
+    folder = find_model("bert-base-chinese")
     (tmp_path / "vocab.txt").write_bytes((folder / "vocab.txt").read_bytes())
     vocabulary = PretrainedTokenizer.load(tmp_path).vocabulary()
     assert vocabulary == PretrainedTokenizer.load(folder).vocabulary()

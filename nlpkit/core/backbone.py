@@ -26,6 +26,7 @@ class Backbone(ABC):
     backend: Backend
     parameters: dict[str, Tensor]
     width: int
+    dropout: float
     vocabulary_size: int
     max_positions: int
     segment_count: int
@@ -39,6 +40,7 @@ class Backbone(ABC):
         layers: int | None = None,
         dropout: float | None = None,
         origins: Sequence[Sequence[int]] | None = None,
+        lm_head: bool = True,
     ) -> None:
         """Keep the first `layers` layers, and move to a new vocabulary with `carry_over`."""
 

@@ -84,7 +84,7 @@ class Backend(ABC):
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
     ) -> Tensor:
-        """x is [tokens, in] and weight is [out, in]. Activations: gelu, gelu_tanh, relu, silu."""
+        """[tokens, in] by [out, in], then gelu, gelu_tanh, relu, silu or tanh."""
 
     @abstractmethod
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor: ...
@@ -128,8 +128,10 @@ class Backend(ABC):
     def exp(self, x: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def sum(self, x: Tensor) -> Tensor:
-        """Over the last axis."""
+    def sum(self, x: Tensor, axis: int = -1) -> Tensor: ...
+
+    @abstractmethod
+    def max(self, x: Tensor, axis: int = -1) -> Tensor: ...
 
     @abstractmethod
     def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:

@@ -10,6 +10,9 @@ from nlpkit.core import settings
 class Metric(ABC):
     Settings: ClassVar[type[settings.Settings]] = settings.Settings
     higher_is_better: ClassVar[bool] = True
+    reads: ClassVar[str] = "label"
+    """The field that it is given of a prediction or reference that is a dict."""
+    takes: ClassVar[type] = object
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings

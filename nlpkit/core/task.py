@@ -1,14 +1,15 @@
 """The Task interface: columns, token layout, head and loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from nlpkit.core import settings
-from nlpkit.core.backbone import Backbone
+from nlpkit.core.backbone import Backbone, Checkpoint
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Decoder
 from nlpkit.core.errors import NlpkitError
@@ -16,7 +17,9 @@ from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array
 
 Row: TypeAlias = tuple[str, ...]
-"""One value per column: the inputs, then the reference."""
+"""One value per column that the data has: the inputs, then the reference."""
+
+LIST_SEPARATOR = "\x02"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class Column:
     name: str
     aliases: tuple[str, ...] = ()
     """Other headers that mean this column, in lower case."""
+    optional: bool = False
+    """At most one of a task's columns."""
+    takes: tuple[type, ...] = (str, int)
+    """JSON values that become its text. A list's items are joined by LIST_SEPARATOR."""
 
 
 @dataclass(frozen=True)
@@ -43,21 +50,24 @@ class TaskState:
 
     weights: dict[str, Array] = field(default_factory=dict)
     facts: dict[str, Any] = field(default_factory=dict)
-    """Values found in the training data, as JSON can hold them."""
+    """Values such as the labels, as JSON can hold them."""
     trained: bool = False
-    """Whether it is this very task's, so that no weight may be missing."""
+    """Whether it is ready for use, so that no weight may be missing."""
 
 
 class Task(ABC):
+    """A task needs `columns`, `metrics` and the abstract methods. The rest is optional."""
+
     Settings: ClassVar[type[settings.Settings]] = settings.Settings
     columns: ClassVar[tuple[Column, ...]]
     """The inputs, then the reference."""
-    metrics: ClassVar[tuple[str, ...]]
+    metrics: tuple[str, ...]
     """The default metrics. The first picks the best checkpoint."""
     tokenizer_name: ClassVar[str] = "pretrained"
     decoder_name: ClassVar[str | None] = None
-    reads_documents: ClassVar[bool] = False
-    """Whether a file of one column is accepted, and passed to `rows_from_document`."""
+    uses_lm_head: ClassVar[bool] = False
+    most_dev_rows: ClassVar[int] = 1000
+    """The limit on rows split off for dev."""
     baseline_name: ClassVar[str] = "baseline"
 
     def __init__(
@@ -75,14 +85,21 @@ class Task(ABC):
         self.decoder = decoder
         self.facts = dict(state.facts)
         self.parameters: dict[str, Tensor] = {}
+        self.input_columns = self.columns[:-1]
         self._saved = state
+        self.build()
+
+    def build(self) -> None:
+        """Declare the head with `add_parameter`."""
 
     def add_parameter(self, name: str, initial: Array) -> Tensor:
-        """Declare a weight of the head. A trained task gets its saved value back."""
-        if self._saved.trained and name not in self._saved.weights:
-            raise NlpkitError(f"The weight '{name}' is missing from the run. Train it again.")
-        value = self._saved.weights.get(name, initial).astype(np.float32)
-        self.parameters[name] = self.backend.parameter(value)
+        """A weight of the head. It takes the state's value where there is one of this shape."""
+        saved = self._saved.weights.get(name)
+        if saved is None or saved.shape != initial.shape:
+            if self._saved.trained:
+                raise NlpkitError(f"The model's weight '{name}' is missing or misshapen.")
+            saved = initial
+        self.parameters[name] = self.backend.parameter(saved.astype(np.float32))
         return self.parameters[name]
 
     def state(self) -> TaskState:
@@ -90,19 +107,33 @@ class Task(ABC):
         return TaskState(weights, self.facts, trained=True)
 
     @classmethod
+    def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
+        """What this task can use of a published model, beside its backbone."""
+        return TaskState()
+
+    @classmethod
     def demo(cls) -> list[Row]:
         """Distinct synthetic rows, for a run with no data."""
         raise NlpkitError("This task has no demo. Give it your data with --train FILE.")
 
-    def rows_from_document(self, document: str) -> list[Row]:
-        raise NotImplementedError
-
-    def fit(self, rows: Sequence[Row]) -> None:  # noqa: B027 (optional)
-        """Look at the training rows before training, to fill `facts`."""
-
-    def baseline(self, inputs: Sequence[Row]) -> list[Any] | None:
-        """Outputs that need no model, to score beside the model's."""
+    @classmethod
+    def parse(cls, lines: Iterable[str]) -> dict[int, Row] | None:
+        """Rows by line number, if the file is in a format of the task's own."""
         return None
+
+    @classmethod
+    def check(cls, row: Row) -> None:
+        """Raise NlpkitError for a bad row. The engine adds where it is."""
+
+    @classmethod
+    def expand(cls, rows: list[Row], settings: Any) -> list[Row]:
+        """The rows to train or evaluate on, for a task that cuts documents up."""
+        return rows
+
+    @classmethod
+    def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
+        """Facts from the training rows, found before the task is built."""
+        return {}
 
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[Example]: ...
@@ -113,8 +144,33 @@ class Task(ABC):
 
     @abstractmethod
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        """One output per input, in order, computing at most `batch_size` rows at once."""
+        """One output per input, in order. A dict's "label" is its main result."""
+
+    def require_predictions(self) -> None:
+        """Raise NlpkitError if the outputs can be scored, but aren't fit to give to a user."""
+
+    def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
+        """Inputs and references to evaluate on."""
+        return [row[:-1] for row in rows], [row[-1] for row in rows]
+
+    def calibrate(self, outputs: list[Any], references: Sequence[Any]) -> list[Any]:
+        """In training only: fit `facts` such as a threshold on dev, and revise the outputs."""
+        return outputs
 
     def best_output(self, output: Any) -> Any:
         """The part of an output that metrics score."""
         return output
+
+    def baseline(self, inputs: Sequence[Row]) -> list[Any] | None:
+        """Outputs that need no model, to score beside the model's."""
+        return None
+
+
+class EmbeddingTask(Task):
+    """A task that gives texts vectors of its own."""
+
+    dimension: int
+
+    @abstractmethod
+    def embed(self, texts: Sequence[str], batch_size: int, role: str | None = None) -> Array:
+        """[texts, dimension], in float32. A `role`, "query" or "document", may pick a prompt."""

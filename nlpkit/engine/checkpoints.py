@@ -1,10 +1,8 @@
 """Read and write a folder's config and weights, with no framework."""
 
-import json
 import pickle
 import zipfile
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import safetensors
@@ -12,6 +10,7 @@ import safetensors.numpy
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.json_files import read_json
 from nlpkit.core.tokens import Array
 from nlpkit.engine.files import replacing, write_json
 from nlpkit.engine.torch_pickle import read_torch_file
@@ -26,13 +25,6 @@ _CORRUPT = (
     TypeError,
     ValueError,
 )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise NlpkitError(f"Can't read {path}: {error}") from error
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -1,206 +1,159 @@
-"""Find a task's columns in a table, and check every row."""
+"""A task's rows from a file or a list, every one checked."""
 
-import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Column, Row, Task
-from nlpkit.engine.tables import Table, read_table
+from nlpkit.core.task import LIST_SEPARATOR, Column, Row, Task
+from nlpkit.engine.headers import ColumnChoice, Sample, header_row, known_names
+from nlpkit.engine.tables import Table, line_table, read_table, table_of
+from nlpkit.engine.text_file import TextFile
 
-logger = logging.getLogger(__name__)
+Data: TypeAlias = str | Path | Iterable[Any]
+Record: TypeAlias = dict[str, Any]
 
-Data: TypeAlias = str | Path | Iterable[Sequence[str] | str]
-ColumnChoice: TypeAlias = str | Sequence[str | int] | None
-
-_ID_NAMES = ("", "id", "index", "idx", "no", "qid", "unnamed:_0", "序号", "编号")
-_NAME = re.compile(r"[A-Za-z_][A-Za-z_ ]{0,29}[0-9]?")
+_SAMPLE_ROWS = 1000
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MOST_TITLE_ROWS = 10
 
 
-@dataclass(frozen=True)
-class Inputs:
-    rows: list[Row]
-    records: list[dict[str, Any]]
-    """Every column of each row, to carry along to the output."""
+class Dataset:
+    """Some columns of a table. Every pass reads it afresh, so a file may be larger than memory."""
+
+    def __init__(
+        self,
+        table: Table,
+        columns: Sequence[Column],
+        choice: ColumnChoice = None,
+        others: Sequence[Column] = (),
+    ) -> None:
+        """`others` are columns that the table may also have."""
+        self._table = table
+        top = [row for _, row in islice(table.rows(), _SAMPLE_ROWS)]
+        self._skipped, header = 0, None
+        if top and isinstance(top[0], dict):
+            header = list(dict.fromkeys(k for row in top if isinstance(row, dict) for k in row))
+        elif top and table.delimited:
+            at = header_row(top, known_names([*columns, *others], choice))
+            if at is not None:
+                self._skipped, header = at + 1, [cell.strip() for cell in top[at]]
+        self._header = header
+        widths = Counter(len(row) for row in top)
+        self._width = (
+            len(header) if header else max(widths, key=lambda w: (widths[w], w), default=0)
+        )
+        rows = [cells for _, cells, _ in islice(self._cells(), _SAMPLE_ROWS)]
+        sample = Sample(table.name, header, rows)
+        self.places = sample.locate(columns, choice, len(others)) if rows else {}
+        names = [name or "id" for name in header or []]
+        names = names or [f"column{n + 1}" for n in range(self._width)]
+        if not header and len(self.places) == 1:
+            names[next(iter(self.places.values()))] = "input"
+        self._names = [f"{a}_{n + 1}" if a in names[:n] else a for n, a in enumerate(names)]
+
+    def rows(self, task: type[Task] | None = None) -> Iterator[Row]:
+        """With a `task`, each row must also pass its check."""
+        columns, indices = list(self.places), list(self.places.values())
+        for place, cells, _ in self._cells():
+            try:
+                row = as_row([cells[index] for index in indices], columns)
+                if task:
+                    task.check(row)
+            except NlpkitError as error:
+                raise NlpkitError(f"{self._where(place)}: {error}.") from error
+            yield row
+
+    def records(self) -> Iterator[Record]:
+        """Every column of each row, to carry along to the output."""
+        for _, cells, original in self._cells():
+            record = dict(zip(self._names, cells, strict=True))
+            yield record | original if isinstance(original, dict) else record
+
+    def values(self) -> Iterator[Any]:
+        """The one column's cells, as the file has them."""
+        return (cells[index] for _, cells, _ in self._cells() for index in self.places.values())
+
+    def count(self) -> int:
+        """Read it all once, so that a bad row is found before any work is done."""
+        return sum(1 for _ in self.rows())
+
+    def _where(self, place: int) -> str:
+        return f"{self._table.name}, {self._table.unit} {place}"
+
+    def _cells(self) -> Iterator[tuple[int, list[Any], Any]]:
+        width, objects = self._width, bool(self._header) and not self._table.delimited
+        for place, row in islice(self._table.rows(), self._skipped, None):
+            if isinstance(row, dict) != objects:
+                raise NlpkitError(f"{self._where(place)} is of another kind than the first.")
+            cells = [row.get(name) for name in self._header or ()] if objects else row
+            if len(cells) < width or any(cell != "" for cell in cells[width:]):
+                too_many = self._table.delimited and len(cells) > width
+                raise NlpkitError(
+                    f"{self._where(place)} has {len(cells)} columns where {width} are expected."
+                    + " Quote a text that contains the separator." * too_many
+                )
+            yield place, cells[:width], row
 
 
 def labelled_rows(data: Data, task: type[Task], choice: ColumnChoice = None) -> list[Row]:
-    """Rows with every column or, if the task reads documents, perhaps with one."""
     if isinstance(data, str | Path):
-        table = read_table(data, lines_are_texts=False)
+        file = TextFile(data)
+        if own := task.parse(file.lines()):
+            table = Table(file.name, lambda: ((n, list(row)) for n, row in own.items()))
+            choice = range(1, len(task.columns) + 1)
+        else:
+            table = read_table(file, known_names(task.columns, choice))
+    elif hasattr(data, "keys"):
+        raise NlpkitError("Give data as a path or a list of rows, not as a table of columns.")
     else:
-        items = [list(row) if isinstance(row, list | tuple) else [row] for row in data]
-        table = Table("The data", items, list(range(1, len(items) + 1)), unit="row")
-    table = _below_header(table, task.columns, choice)
-    if not table.rows:
+        items = list(data)
+        table = table_of("The data", items, "row")
+        if items and isinstance(items[0], list | tuple) and len(items[0]) <= len(task.columns):
+            choice = choice or range(1, len(items[0]) + 1)
+    dataset = Dataset(table, task.columns, choice)
+    rows = list(dataset.rows(task))
+    if not rows:
         raise NlpkitError(f"{table.name} has no rows.")
-    width = len(_parts(choice) or _content_columns(table))
-    columns = task.columns[:1] if task.reads_documents and width == 1 else task.columns
-    if len(columns) == 1:
-        logger.info("%s has one column: each row is read as a document.", table.name)
-    return _select(table, columns, choice)
+    for column, cells in zip(dataset.places, zip(*rows, strict=True), strict=True):
+        if 2 * (empty := cells.count("")) > len(cells):
+            raise NlpkitError(
+                f"{table.name}: the {column.name} is empty in {empty} of {len(rows)} rows. "
+                "If that is the wrong column, pass --columns."
+            )
+    return rows
 
 
-def input_rows(
-    path: str | Path, columns: Sequence[Column], others: Sequence[Column], choice: ColumnChoice
-) -> Inputs:
-    """The values of `columns`, in a file that may have the `others` too."""
-    table = read_table(path, lines_are_texts=len(columns) == 1 and not choice)
-    table = _below_header(table, [*columns, *others], choice)
-    if not table.rows:
-        return Inputs([], [])
-    indices = _indices(table, columns, choice, spare=len(others))
-    names = table.header or [f"column{n}" for n in range(1, _width(table) + 1)]
-    if table.header is None and len(indices) == 1:
-        names[indices[0]] = "input"
-    names = _distinct([name or "id" for name in names])
-    rows = _values(table, columns, indices)
-    return Inputs(rows, [dict(zip(names, row, strict=True)) for row in table.rows])
+def input_dataset(
+    data: Data, columns: Sequence[Column], others: Sequence[Column], choice: ColumnChoice
+) -> Dataset:
+    """Rows of `columns`, none of them optional. For one column, a .txt is one text a line."""
+    columns = [Column(column.name, column.aliases, takes=column.takes) for column in columns]
+    if not isinstance(data, str | Path):
+        return Dataset(table_of("The input", data, "row"), columns, choice, others)
+    file = TextFile(data)
+    if len(columns) == 1 and file.suffix == ".txt" and not choice:
+        return Dataset(line_table(file), columns)
+    return Dataset(
+        read_table(file, known_names([*columns, *others], choice)), columns, choice, others
+    )
 
 
-def check_row(value: Any, columns: Sequence[Column], where: str) -> Row:
-    cells = value if isinstance(value, list | tuple) else [value]
+def as_row(cells: Sequence[Any], columns: Sequence[Column]) -> Row:
     if len(cells) != len(columns):
         names = ", ".join(column.name for column in columns)
-        raise NlpkitError(f"{where} has {len(cells)} values, and needs {len(columns)}: {names}.")
-    for cell, column in zip(cells, columns, strict=True):
-        if isinstance(cell, bool) or not isinstance(cell, str | int):
+        raise NlpkitError(f"there are {len(cells)} values where it needs {len(columns)} ({names})")
+    return tuple(map(_as_text, cells, columns))
+
+
+def _as_text(cell: Any, column: Column) -> str:
+    if not isinstance(cell, str):
+        if type(cell) not in column.takes:
             found = "missing" if cell is None else f"not text: {str(cell)[:60]}"
-            raise NlpkitError(f"{where}: the {column.name} is {found}.")
-        if isinstance(cell, str) and _SURROGATE.search(cell):
-            raise NlpkitError(f"{where}: the {column.name} holds half of a character. Remove it.")
-    return tuple(map(str, cells))
-
-
-def _select(table: Table, columns: Sequence[Column], choice: ColumnChoice) -> list[Row]:
-    return _values(table, columns, _indices(table, columns, choice, spare=0))
-
-
-def _values(table: Table, columns: Sequence[Column], indices: Sequence[int]) -> list[Row]:
-    return [
-        check_row([row[i] for i in indices], columns, table.where(n))
-        for n, row in enumerate(table.rows)
-    ]
-
-
-def _key(name: Any) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
-
-
-def _parts(choice: ColumnChoice) -> list[str]:
-    return [_key(part) for part in (choice.split(",") if isinstance(choice, str) else choice or [])]
-
-
-def _width(table: Table) -> int:
-    if table.header is not None:
-        return len(table.header)
-    return max(Counter(map(len, table.rows)).items(), key=lambda item: item[::-1])[0]
-
-
-def _below_header(table: Table, columns: Sequence[Column], choice: ColumnChoice) -> Table:
-    """Take off a header and any title above it, and refuse rows of another width."""
-    if table.delimited and (at := _header_row(table, columns, choice)) is not None:
-        header = [cell.strip() for cell in table.rows[at]]
-        below = slice(at + 1, None)
-        table = replace(table, rows=table.rows[below], places=table.places[below], header=header)
-    if not table.rows:
-        return table
-    width = _width(table)
-    for n, row in enumerate(table.rows):
-        if len(row) < width or any(cell != "" for cell in row[width:]):
-            advice = " Quote a text that contains the separator." if len(row) > width else ""
-            raise NlpkitError(
-                f"{table.where(n)} has {len(row)} columns where {width} are expected."
-                + (advice if table.delimited else "")
-            )
-    return replace(table, rows=[row[:width] for row in table.rows])
-
-
-def _header_row(table: Table, columns: Sequence[Column], choice: ColumnChoice) -> int | None:
-    known = {name for column in columns for name in (column.name, *column.aliases)}
-    known |= {part for part in _parts(choice) if not part.isdigit()}
-    top = table.rows[:_MOST_TITLE_ROWS]
-    if not top:
-        return None
-    filled = [sum(bool(cell.strip()) for cell in row) for row in top]
-    # A title fills fewer cells than the rows of the table.
-    first = next(n for n, count in enumerate(filled) if count >= min(2, max(filled)))
-    for n, row in enumerate(top):
-        named = len(known & set(map(_key, row)))
-        if named >= 2 or (named and n in (0, first)):
-            return n
-    row, rest = top[first], table.rows[first + 1 : first + 200]
-    if not rest:
-        return None
-    numbered = len(row) > 1 and not row[0].strip().isdigit() and all(r[0].isdigit() for r in rest)
-    names_only = _looks_like_names(row) and not any(map(_looks_like_names, rest))
-    return first if (numbered and len(row) > 2) or (names_only and len(row) > 1) else None
-
-
-def _looks_like_names(row: Sequence[str]) -> bool:
-    return all(_NAME.fullmatch(cell.strip()) for cell in row if cell.strip())
-
-
-def _content_columns(table: Table) -> list[int]:
-    """Every column but the empty ones and a leading id."""
-    indices = [
-        i
-        for i in range(_width(table))
-        if (table.header and table.header[i]) or any(row[i] != "" for row in table.rows)
-    ] or [0]
-    if len(indices) > 1 and _is_id(table, indices[0]):
-        return indices[1:]
-    return indices
-
-
-def _is_id(table: Table, index: int) -> bool:
-    if table.header and _key(table.header[index]) in _ID_NAMES:
-        return True
-    return all(str(row[index]).strip().isdigit() for row in table.rows)
-
-
-def _indices(
-    table: Table, columns: Sequence[Column], choice: ColumnChoice, spare: int
-) -> list[int]:
-    """Where each column is. Unnamed columns are taken in order if at most `spare` are left over."""
-    header, width = [_key(name) for name in table.header or []], _width(table)
-    wanted = ",".join(column.name.upper() for column in columns)
-    first_row = table.header or [str(cell)[:30] for cell in table.rows[0]]
-    shown = ", ".join(f"{n}: {cell!r}" for n, cell in enumerate(first_row, 1))
-    advice = f"Its columns are {shown}. Pass --columns {wanted}, as names or numbers from 1."
-    if parts := _parts(choice):
-        numbers = {str(n + 1): n for n in range(width)} | {k: header.index(k) for k in header}
-        if len(parts) != len(columns) or not numbers.keys() >= set(parts):
-            raise NlpkitError(f"--columns {','.join(parts)} doesn't fit {table.name}. {advice}")
-        return [numbers[part] for part in parts]
-
-    named = [
-        next((header.index(name) for name in (c.name, *c.aliases) if name in header), None)
-        for c in columns
-    ]
-    if None not in named:
-        return [index for index in named if index is not None]
-    content = _content_columns(table)
-    if len(content) < len(columns) == width and not header:
-        content = list(range(width))
-    if len(content) < len(columns):
-        raise NlpkitError(f"{table.name} needs {len(columns)} columns of text. {advice}")
-    if len(content) > len(columns) + (0 if header else spare):
-        raise NlpkitError(f"It isn't clear which columns of {table.name} to read. {advice}")
-    free = iter(index for index in content if index not in named)
-    indices = [next(free) if index is None else index for index in named]
-    if header and len(columns) > 1:
-        pairs = zip(indices, columns, strict=True)
-        reading = ", ".join(f"'{header[i]}' as the {column.name}" for i, column in pairs)
-        logger.info("%s: reading %s. --columns changes this.", table.name, reading)
-    return indices
-
-
-def _distinct(names: list[str]) -> list[str]:
-    return [name if name not in names[:n] else f"{name}_{n + 1}" for n, name in enumerate(names)]
+            raise NlpkitError(f"the {column.name} is {found}")
+        cell = LIST_SEPARATOR.join(map(str, cell)) if isinstance(cell, list) else str(cell)
+    if _SURROGATE.search(cell):
+        raise NlpkitError(f"the {column.name} holds half of a character")
+    return str(cell)

@@ -1,22 +1,27 @@
-"""A trained model, ready to predict and to be evaluated."""
+"""A model that is ready to predict, to embed and to be evaluated."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
-from nlpkit.core.task import Row, Task
-from nlpkit.engine.backends import start_backend
-from nlpkit.engine.data import ColumnChoice, Data, check_row, labelled_rows
-from nlpkit.engine.run_folder import RunFolder
+from nlpkit.core.task import LIST_SEPARATOR, Column, EmbeddingTask, Row, Task, TaskState
+from nlpkit.core.tokens import Array
+from nlpkit.engine.data import Data, Dataset, as_row, input_dataset, labelled_rows
+from nlpkit.engine.headers import ColumnChoice
 from nlpkit.engine.scoring import apply_metrics
-from nlpkit.engine.settings import Choices, MachineSettings, choose, pick, refuse_unknown
+from nlpkit.engine.settings import Choices
+
+TEXT = Column("text", ("sentence", "query", "title", "content", "input", "文本", "标题", "内容"))
 
 # Inputs are sorted by length within a chunk, so a larger one wastes less and holds more.
-_BATCHES_PER_CHUNK = 32
+_CHUNK_ROWS = 4096
 _SAMPLES = 3
 
 
@@ -35,9 +40,13 @@ class Evaluation:
 
 
 class Model:
-    def __init__(self, task: Task, choices: Choices) -> None:
+    def __init__(self, task: Task, choices: Choices, name: str, folder: Path) -> None:
         self.task = task
-        self._choices = choices
+        self.name = name
+        """The hub name or absolute path that loads it again."""
+        self.folder = folder
+        self.choices = choices
+        self._batch_size = choices.model.predict_batch_size
 
     def predict(self, inputs: str | Iterable[str | Sequence[str]]) -> Any:
         """One output per input, in order. A bare string gives a bare output."""
@@ -47,58 +56,85 @@ class Model:
 
     def stream(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[Any]:
         """As `predict`, reading the inputs and giving the outputs a chunk at a time."""
-        batch_size = self._choices.model.predict_batch_size
-        columns = self.task.columns[:-1]
-        rows = (check_row(value, columns, f"Input {n}") for n, value in enumerate(inputs, 1))
-        while chunk := list(islice(rows, batch_size * _BATCHES_PER_CHUNK)):
+        self.task.require_predictions()
+        return self._outputs(inputs)
+
+    def read_inputs(self, data: Data, columns: ColumnChoice = None) -> Dataset:
+        return input_dataset(data, self.task.input_columns, self.task.columns[-1:], columns)
+
+    def embed(self, texts: str | Iterable[str], role: str | None = None) -> Array:
+        """[texts, dimension] in float32. A bare string gives one vector."""
+        if isinstance(texts, str):
+            return np.asarray(self.embed([texts], role)[0])
+        none = np.zeros((0, self.dimension), np.float32)
+        return np.concatenate([none, *self.embed_chunks(texts, role)])
+
+    def embed_chunks(
+        self, texts: Iterable[str | Sequence[str]], role: str | None = None
+    ) -> Iterator[Array]:
+        for chunk in _chunks(texts, [TEXT]):
             with self.task.backend.inference():
-                outputs = self.task.predict(chunk, batch_size)
-            yield from outputs
+                vectors = self.embedder.embed([text for (text,) in chunk], self._batch_size, role)
+            yield vectors
+
+    @property
+    def dimension(self) -> int:
+        return self.embedder.dimension
+
+    @cached_property
+    def embedder(self) -> EmbeddingTask:
+        task = self.task
+        if isinstance(task, EmbeddingTask):
+            return task
+        kind: type[EmbeddingTask] = registry().load("task", registry().data["embedder"])
+        return kind(kind.Settings(), task.backbone, task.tokenizer, None, TaskState())
 
     def evaluate(self, data: Data, columns: ColumnChoice = None) -> Evaluation:
         """Score a file, or rows of inputs and reference."""
-        return self.evaluate_rows(self.examples(labelled_rows(data, type(self.task), columns)))
+        return self.evaluate_rows(labelled_rows(data, type(self.task), columns))
 
-    def examples(self, rows: Sequence[Row]) -> list[Row]:
-        """The rows, with any documents among them cut into examples."""
-        whole = len(self.task.columns)
-        cut = self.task.rows_from_document
-        examples = [part for row in rows for part in ([row] if len(row) == whole else cut(row[0]))]
-        if not examples:
-            raise NlpkitError("The documents are too short to cut into examples.")
-        return examples
+    def questions(self, rows: list[Row]) -> tuple[list[Row], list[Any]]:
+        inputs, references = self.task.questions(self.task.expand(rows, self.task.settings))
+        if len(inputs[0]) != len(self.task.input_columns):
+            raise NlpkitError(
+                f"The model reads {len(self.task.input_columns)} texts a row, and the data to "
+                f"score has {len(inputs[0])}. Check its columns, or pass --columns."
+            )
+        return inputs, references
 
-    def evaluate_rows(self, rows: Sequence[Row]) -> Evaluation:
-        inputs, references = [row[:-1] for row in rows], [row[-1] for row in rows]
-        outputs = [self.task.best_output(output) for output in self.stream(inputs)]
-        metrics = self._choices.metrics
+    def evaluate_rows(self, rows: list[Row], calibrate: bool = False) -> Evaluation:
+        inputs, references = self.questions(rows)
+        outputs = [self.task.best_output(output) for output in self._outputs(inputs)]
+        if calibrate:
+            outputs = self.task.calibrate(outputs, references)
+        metrics = self.choices.metrics
         scores, merit = apply_metrics(metrics, outputs, references)
         trivial = self.task.baseline(inputs)
         baseline = apply_metrics(metrics, trivial, references)[0] if trivial else {}
         samples = [
-            {"input": " | ".join(inputs[n]), "output": outputs[n], "reference": references[n]}
-            for n in range(0, len(rows), -(-len(rows) // _SAMPLES))
+            {
+                "input": " | ".join(inputs[n]).replace(LIST_SEPARATOR, " "),
+                "output": outputs[n],
+                "reference": references[n],
+            }
+            for n in range(0, len(inputs), -(-len(inputs) // _SAMPLES))
         ]
-        return Evaluation(len(rows), scores, baseline, self.task.baseline_name, samples, merit)
+        return Evaluation(len(inputs), scores, baseline, self.task.baseline_name, samples, merit)
+
+    def _outputs(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[Any]:
+        for chunk in _chunks(inputs, self.task.input_columns):
+            with self.task.backend.inference():
+                outputs = self.task.predict(chunk, self._batch_size)
+            yield from outputs
 
 
-def load(path: str | Path, *, task: str | None = None, **settings: Any) -> Model:
-    """Open a run folder. `settings` choose the backend, device, precision, decoder and so on."""
-    given = {key: value for key, value in settings.items() if value is not None}
-    stored = RunFolder(path).read()
-    if task not in (None, stored.task):
-        raise NlpkitError(f"{path} was trained for {stored.task}, not {task}. Leave out --task.")
-    choices = choose(stored.task, stored.settings | given)
-    machine = pick(MachineSettings, given)
-    refuse_unknown(given, [machine, *choices.all_settings()], training=False)
-    _, backend = start_backend(machine)
-    tokenizer = registry().load("tokenizer", stored.settings["tokenizer"])
-    backbone = registry().load("backbone", stored.backbone.config["model_type"])
-    built = choices.task(
-        choices.task_settings,
-        backbone(stored.backbone, backend),
-        tokenizer.load(RunFolder(path).path),
-        choices.decoder,
-        stored.state,
-    )
-    return Model(built, choices)
+def _chunks(inputs: Iterable[Any], columns: Sequence[Column]) -> Iterator[list[Row]]:
+    def checked(n: int, value: Any) -> Row:
+        try:
+            return as_row(value if isinstance(value, list | tuple) else [value], columns)
+        except NlpkitError as error:
+            raise NlpkitError(f"Input {n}: {error}.") from error
+
+    rows = (checked(n, value) for n, value in enumerate(inputs, 1))
+    while chunk := list(islice(rows, _CHUNK_ROWS)):
+        yield chunk

@@ -1,67 +1,131 @@
-"""Write predictions, one record per input."""
+"""Write predictions and vectors, one per input."""
 
 import csv
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
+
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.tokens import Array
+from nlpkit.engine.data import Record
 from nlpkit.engine.files import replacing
 
-Record = dict[str, Any]
+_SHEETS = {".csv": ",", ".tsv": "\t"}
+# A spreadsheet would run a cell that starts so. A plain number is harmless.
+_FORMULA = re.compile(r"(?!-[0-9.]+$)[=+\-@\t\r]")
 
 
 def with_output(record: Record, output: Any) -> Record:
-    """A column of the input that is itself called "output" keeps its values under another name."""
-    spare = "input_output"
-    while spare in record:
-        spare = f"input_{spare}"
-    carried = {spare if name == "output" else name: value for name, value in record.items()}
-    return carried | {"output": output}
+    """A dict's label becomes "output". An input column with a result's name gets a prefix."""
+    results = dict(output) if isinstance(output, dict) else {"label": output}
+    results = {"output": results.pop("label"), **results}
+    carried = {}
+    for name, value in record.items():
+        spare = name
+        while spare in results or (spare != name and spare in record):
+            spare = f"input_{spare}"
+        carried[spare] = value
+    return carried | results
+
+
+def as_text(output: Any) -> str:
+    """On one line: a text, a label and its score, or spans."""
+    if isinstance(output, dict):
+        parts = (output[name] for name in ("label", "score") if name in output)
+        return "\t".join(
+            f"{part:.4f}" if isinstance(part, float) else as_text(part) for part in parts
+        )
+    if isinstance(output, list):
+        return "\t".join(map(_span_text, output))
+    return str(output).replace("\r", "\\r").replace("\n", "\\n")
+
+
+def _span_text(span: dict[str, Any]) -> str:
+    is_span = span.keys() >= {"text", "label", "start", "end"}
+    return as_text("{text} [{label} {start}:{end}]".format(**span) if is_span else span.get("text"))
 
 
 def as_lines(output: Any) -> str:
-    """One line per result."""
-    results = output if isinstance(output, list) else [output]
-    return "".join(str(r).replace("\r", "\\r").replace("\n", "\\n") + "\n" for r in results)
+    """Several texts for one input take a line each, and a blank line after."""
+    return "\n".join(
+        [*map(as_text, output), "\n"] if _is_several(output) else [as_text(output), ""]
+    )
+
+
+def _is_several(output: Any) -> bool:
+    return isinstance(output, list) and bool(output) and isinstance(output[0], str)
+
+
+def refuse_overwriting(source: str | None, target: str | None) -> None:
+    if (
+        source
+        and target
+        and Path(source).expanduser().resolve() == Path(target).expanduser().resolve()
+    ):
+        raise NlpkitError("--output would overwrite --input. Choose another name.")
 
 
 def write_records(path: str | Path, records: Iterable[Record]) -> None:
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
-    if suffix not in (".jsonl", ".json", ".csv", ".tsv", ".txt"):
+    if suffix not in (".jsonl", ".json", ".txt", *_SHEETS):
         raise NlpkitError(f"Can't write {path}: use .jsonl, .json, .csv, .tsv or .txt.")
     # Excel needs the byte-order mark to read UTF-8.
-    encoding = "utf-8-sig" if suffix in (".csv", ".tsv") else "utf-8"
+    encoding = "utf-8-sig" if suffix in _SHEETS else "utf-8"
+    lines = (json.dumps(record, ensure_ascii=False) for record in records)
     with replacing(path) as partial, partial.open("w", encoding=encoding, newline="") as file:
         if suffix == ".jsonl":
-            file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+            file.writelines(line + "\n" for line in lines)
         elif suffix == ".json":
-            json.dump(list(records), file, ensure_ascii=False, indent=2)
+            file.write("[")
+            file.writelines(f"{',' if n else ''}\n{line}" for n, line in enumerate(lines))
+            file.write("\n]\n")
         elif suffix == ".txt":
-            file.writelines(_text_line(record["output"]) for record in records)
+            file.writelines(_text_line(record.get("output")) for record in records)
         else:
-            _write_sheet(file, records, "," if suffix == ".csv" else "\t")
+            _write_sheet(file, records, _SHEETS[suffix])
+
+
+def write_vectors(path: str | Path, chunks: Iterable[Array], shape: tuple[int, int]) -> None:
+    path = Path(path).expanduser()
+    if path.suffix.lower() != ".npy":
+        raise NlpkitError(f"Can't write {path}: use .npy.")
+    with replacing(path) as partial, partial.open("wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(chunk.astype("<f4", copy=False).tobytes() for chunk in chunks)
+
+
+def unguarded(path: str, value: Any) -> Any:
+    """A cell of our own spreadsheet output, less the quote that kept it from being a formula."""
+    is_guarded = (
+        Path(path).suffix.lower() in _SHEETS and value[:1] == "'" and _FORMULA.match(value, 1)
+    )
+    return value[1:] if is_guarded else value
 
 
 def _text_line(output: Any) -> str:
-    if isinstance(output, list):
+    if output is None or _is_several(output):
         raise NlpkitError("A .txt file holds one result per input. For several, write .jsonl.")
     return as_lines(output)
 
 
 def _write_sheet(file: TextIO, records: Iterable[Record], separator: str) -> None:
-    writer = csv.writer(file, delimiter=separator)
-    for n, record in enumerate(records):
-        if n == 0:
-            writer.writerow(map(_cell, record))
-        writer.writerow(map(_cell, record.values()))
+    writer, names = csv.writer(file, delimiter=separator), None
+    for record in records:
+        if names is None:
+            names = record.keys()
+            writer.writerow(map(_cell, names))
+        if extra := record.keys() - names:
+            raise NlpkitError(f"Only some rows have {', '.join(extra)}. Write .jsonl to keep it.")
+        writer.writerow(_cell(record.get(name)) for name in names)
 
 
 def _cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
-    # A spreadsheet would run these as formulas.
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

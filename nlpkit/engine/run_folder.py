@@ -9,8 +9,9 @@ from typing import Any
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.json_files import read_json
 from nlpkit.core.task import Task, TaskState
-from nlpkit.engine.checkpoints import read_checkpoint, read_json, write_checkpoint
+from nlpkit.engine.checkpoints import read_checkpoint, write_checkpoint
 from nlpkit.engine.files import write_json
 
 FORMAT = 1
@@ -68,11 +69,6 @@ class RunFolder:
         return (self.path / "run.json").is_file()
 
     def read(self) -> StoredRun:
-        if not self.exists():
-            raise NlpkitError(
-                f"{self.path} is not a run folder: it has no run.json. Train one first, as in: "
-                "nlpkit run TASK --train FILE --backbone NAME --out FOLDER"
-            )
         description = read_json(self.path / "run.json")
         if description.get("format") != FORMAT:
             raise NlpkitError(

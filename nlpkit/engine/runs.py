@@ -1,24 +1,20 @@
 """A whole run: read, train, keep the best checkpoint, evaluate."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nlpkit.core.backend import Backend
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
-from nlpkit.core.task import Row, Task, TaskState
 from nlpkit.engine import training
-from nlpkit.engine.backends import start_backend
-from nlpkit.engine.checkpoints import read_checkpoint
-from nlpkit.engine.data import ColumnChoice, Data
-from nlpkit.engine.hub import find_backbone
-from nlpkit.engine.model import Evaluation, Model, load
+from nlpkit.engine.data import Data
+from nlpkit.engine.headers import ColumnChoice
+from nlpkit.engine.loading import load, prepare_task, start_backend, with_default_metrics
+from nlpkit.engine.model import Evaluation, Model
 from nlpkit.engine.run_folder import RunFolder
 from nlpkit.engine.settings import (
-    Choices,
     MachineSettings,
     TrainingSettings,
     choose,
@@ -82,6 +78,9 @@ def run(
     """Train `task` and save its best checkpoint. With no data, run the task's demo."""
     arguments = dict(zip(_DATA_KEYS, (train, dev, test, columns, out), strict=True)) | settings
     given = read_config(config) if config else {}
+    for key in ("train", "dev", "test", "out"):
+        if not isinstance(given.get(key, ""), str):
+            raise NlpkitError(f"In {config}, {key} must be one path.")
     given |= {key: value for key, value in arguments.items() if value is not None}
     train, dev, test, columns, out = (given.pop(key, None) for key in _DATA_KEYS)
 
@@ -97,12 +96,15 @@ def run(
     backend_name, backend = start_backend(machine)
     logger.info("Backend: %s, on the %s, in %s.", backend_name, backend.device, backend.precision)
 
-    model = Model(prepare_task(choices, recipe, backend, splits.train), choices)
-    rows, dev_rows = model.examples(splits.train), model.examples(splits.dev)
-    model.task.fit(rows)
-    examples = model.task.encode(rows)
+    rows = choices.task.expand(splits.train, choices.task_settings)
+    built = prepare_task(choices, recipe, backend, rows)
+    choices = with_default_metrics(task, built, values)
+    model = Model(built, choices, str(folder.path), folder.path)
+    # Dev and test rows that the model can't be scored on are refused before training.
+    dev_size, *_ = [len(model.questions(part)[0]) for part in (splits.dev, splits.test) if part]
+    examples = built.encode(rows)
     cut = sum(example.cut for example in examples)
-    logger.info("Training %s on %d examples; dev has %d.", task, len(rows), len(dev_rows))
+    logger.info("Training %s on %d examples; dev has %d.", task, len(examples), dev_size)
     if cut:
         logger.warning("%d of them are too long and were cut: see the length settings.", cut)
 
@@ -110,21 +112,20 @@ def run(
     resolved = flatten([*choices.all_settings(), recipe])
     best: Evaluation | None = None
     best_step, tokens, seconds = 0, 0, 0.0
-    for progress in training.train(model.task, examples, recipe):
+    for progress in training.train(built, examples, recipe):
         tokens, seconds = tokens + progress.tokens, seconds + progress.seconds
         folder.log(step=progress.step, epoch=progress.epoch, loss=progress.loss, lr=progress.lr)
         if on_step:
             on_step(progress)
         if _is_due(progress, recipe):
             if best is None:  # so that an evaluation that fails or is stopped loses nothing
-                folder.save(task, model.task, resolved)
-            evaluation = model.evaluate_rows(dev_rows)
+                folder.save(task, built, resolved)
+            evaluation = model.evaluate_rows(splits.dev, calibrate=True)
             folder.log(step=progress.step, metrics=evaluation.metrics)
             scores = ", ".join(f"{name} {value:.3f}" for name, value in evaluation.metrics.items())
             logger.info("Dev at step %d: %s", progress.step, scores)
             if best is None or evaluation.merit >= best.merit:
-                if best is not None:
-                    folder.save(task, model.task, resolved)
+                folder.save(task, built, resolved)
                 best, best_step = evaluation, progress.step
     assert best is not None
 
@@ -132,7 +133,7 @@ def run(
     if splits.test:
         if best_step != progress.step:
             model = load(folder.path, **machine.model_dump())
-        tested = model.evaluate_rows(model.examples(splits.test))
+        tested = model.evaluate_rows(splits.test)
     result = RunResult(
         path=folder.path,
         steps=progress.step,
@@ -146,31 +147,6 @@ def run(
     )
     folder.save_metrics(result.summary())
     return result
-
-
-def prepare_task(
-    choices: Choices, recipe: TrainingSettings, backend: Backend, rows: Sequence[Row]
-) -> Task:
-    """The task on its pretrained backbone, with a tokenizer made for these rows."""
-    tokenizer_kind = registry().load("tokenizer", recipe.tokenizer)
-    source = find_backbone(recipe.backbone)
-    if RunFolder(source).exists():
-        earlier = RunFolder(source).read()
-        checkpoint, state = earlier.backbone, TaskState(earlier.state.weights)
-    else:
-        checkpoint, state = read_checkpoint(source), TaskState()
-    backbone_kind = registry().load("backbone", checkpoint.config["model_type"])
-    tokenizer = tokenizer_kind.fit(source, (text for row in rows for text in row))
-    needed = max(map(max, tokenizer.origins)) + 1 if tokenizer.origins else len(tokenizer)
-    if needed > checkpoint.config.get("vocab_size", needed):
-        raise NlpkitError(
-            f"The tokenizer in {source} has more tokens than the model's vocab_size. "
-            "Check that both come from the same model."
-        )
-    backbone = backbone_kind(
-        checkpoint, backend, layers=recipe.layers, dropout=recipe.dropout, origins=tokenizer.origins
-    )
-    return choices.task(choices.task_settings, backbone, tokenizer, choices.decoder, state)
 
 
 def _is_due(progress: training.Progress, recipe: TrainingSettings) -> bool:

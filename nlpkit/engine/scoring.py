@@ -7,11 +7,14 @@ from typing import Any
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.core.task import Column
-from nlpkit.engine.data import input_rows
+from nlpkit.engine.data import input_dataset
+from nlpkit.engine.outputs import unguarded
 from nlpkit.engine.settings import make_metrics, refuse_unknown
 
-_PREDICTION = Column("prediction", ("output", "hypothesis"))
-_REFERENCE = Column("reference", ("target", "restored", "right_data", "title", "label", "output"))
+_PREDICTION = Column("prediction", ("output", "hypothesis", "score"))
+_REFERENCE = Column(
+    "reference", ("target", "restored", "right_data", "label", "score", "title", "output")
+)
 
 
 def score(
@@ -20,7 +23,7 @@ def score(
     references: Sequence[Any],
     **settings: Any,
 ) -> dict[str, float]:
-    """Named scores from 0 to 1, by one metric or several."""
+    """Named scores, by one metric or several."""
     metrics = make_metrics({"metric": metric, **settings})
     refuse_unknown(settings, [part.settings for part in metrics.values()], training=False)
     if isinstance(predictions, str) or isinstance(references, str):
@@ -40,20 +43,42 @@ def apply_metrics(
     scores: dict[str, float] = {}
     merits = []
     for name, metric in metrics.items():
-        found = metric.compute(predictions, references)
+        found = metric.compute(
+            _field(name, metric, predictions, "prediction"),
+            _field(name, metric, references, "reference"),
+        )
         merits.append(fmean(found.values()) * (1 if metric.higher_is_better else -1))
         prefix = f"{name}/" if scores.keys() & found.keys() else ""
         scores |= {prefix + key: float(value) for key, value in found.items()}
     return scores, merits[0]
 
 
+def _field(name: str, metric: Metric, items: Sequence[Any], side: str) -> list[Any]:
+    values = [item.get(metric.reads) if isinstance(item, dict) else item for item in items]
+    for n, value in enumerate(values):
+        if value is None or not isinstance(value, metric.takes):
+            raise NlpkitError(
+                f"{name} can't score {side} {n + 1}, {str(items[n])[:60]}. "
+                "Mend it, or choose another --metric."
+            )
+    return values
+
+
 def read_scored_files(
     predictions: str, references: str, columns: str | None
-) -> tuple[list[str], list[str]]:
+) -> tuple[list[Any], list[Any]]:
     """`columns` is "A,B", one for each file. Either side may be left empty."""
     predicted, _, wanted = (columns or "").partition(",")
     return _column(predictions, _PREDICTION, predicted), _column(references, _REFERENCE, wanted)
 
 
-def _column(path: str, column: Column, choice: str) -> list[str]:
-    return [text for (text,) in input_rows(path, [column], [], choice or None).rows]
+def _column(path: str, column: Column, choice: str) -> list[Any]:
+    """Reads `predict`'s records too: the first of several texts, and the score beside a label."""
+    dataset, items = input_dataset(path, [column], [], choice or None), []
+    for value, record in zip(dataset.values(), dataset.records(), strict=True):
+        if isinstance(value, list) and value and isinstance(value[0], str):
+            value = value[0]
+        value = unguarded(path, value) if "output" in record else value
+        with_score = {"label": value, "score": record.get("score", value)}
+        items.append(with_score if "score" in record and not choice else value)
+    return items

@@ -47,7 +47,7 @@ class ScoringSettings(Settings):
 
 
 class ModelSettings(ScoringSettings):
-    decoder: str | None = None
+    decoder: Annotated[str, Field(min_length=1)] | None = None
     predict_batch_size: PositiveInt = 64
 
 

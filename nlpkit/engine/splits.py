@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Row, Task
-from nlpkit.engine.data import ColumnChoice, Data, labelled_rows
+from nlpkit.engine.data import Data, labelled_rows
+from nlpkit.engine.headers import ColumnChoice
 
 logger = logging.getLogger(__name__)
 
 _DEV_SHARE = 0.1
-_MOST_DEV_ROWS = 200
 _MOST_DEV_DOCUMENTS = 20
 
 
@@ -19,7 +19,7 @@ _MOST_DEV_DOCUMENTS = 20
 class Splits:
     train: list[Row]
     dev: list[Row]
-    test: list[Row] | None
+    test: list[Row]
 
 
 def read_splits(
@@ -28,23 +28,24 @@ def read_splits(
     if train is None and (dev is not None or test is not None or columns):
         raise NlpkitError("--dev, --test and --columns need --train.")
     rows = task.demo() if train is None else labelled_rows(train, task, columns)
-    test_rows = None if test is None else labelled_rows(test, task, columns)
-    if dev is None:
-        return Splits(*_split_off_dev(rows), test_rows)
-    dev_rows = labelled_rows(dev, task, columns)
-    held_out = set(dev_rows)
-    kept = [row for row in rows if row not in held_out]
+    dev_rows, test_rows = (
+        [] if d is None else labelled_rows(d, task, columns) for d in (dev, test)
+    )
+    held_out = set(map(_input, dev_rows + test_rows))
+    kept = [row for row in rows if _input(row) not in held_out]
     if not kept:
         raise NlpkitError(
-            "Every training row is also a dev row, and dev data is never trained on. "
-            "Give other dev data, or leave out --dev to split some off."
+            "Every training input is also in the dev or test data, which is never trained on. "
+            "Give other data, or leave out --dev to split some off."
         )
-    if len(kept) < len(rows):
-        logger.info("%d training rows are also in dev, and are left out.", len(rows) - len(kept))
+    if repeated := len(rows) - len(kept):
+        logger.info("%d training rows repeat a dev or test input, and are left out.", repeated)
+    if not dev_rows:
+        kept, dev_rows = _split_off_dev(kept, task.most_dev_rows)
     return Splits(kept, dev_rows, test_rows)
 
 
-def _split_off_dev(rows: list[Row]) -> tuple[list[Row], list[Row]]:
+def _split_off_dev(rows: list[Row], most: int) -> tuple[list[Row], list[Row]]:
     """Rows with the same input, and the parts of one document, stay on one side."""
     inputs = list(dict.fromkeys(map(_input, rows)))
     if len(inputs) < 2:
@@ -53,10 +54,9 @@ def _split_off_dev(rows: list[Row]) -> tuple[list[Row], list[Row]]:
             "In a text file, each line is a row."
         )
     documents = len(rows[0]) == 1
-    most = _MOST_DEV_DOCUMENTS if documents else _MOST_DEV_ROWS
-    count = max(1, min(most, round(len(inputs) * _DEV_SHARE)))
+    count = min(_MOST_DEV_DOCUMENTS if documents else most, round(len(inputs) * _DEV_SHARE))
     # Not the run's seed: runs that differ in it must be comparable.
-    held_out = set(random.Random(0).sample(inputs, count))
+    held_out = set(random.Random(0).sample(inputs, max(1, count)))
     dev = [row for row in rows if _input(row) in held_out]
     unit = "documents" if documents else "rows"
     logger.info(

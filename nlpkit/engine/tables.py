@@ -1,94 +1,90 @@
-"""Parse a data file into rows of cells, however it was saved."""
+"""Parse a data file into rows of cells, however it was saved. Rows are read as they are needed."""
 
 import csv
-import io
 import json
 import re
-import sys
 from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import charset_normalizer
+from functools import partial
+from itertools import islice
+from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
+from nlpkit.engine.text_file import TextFile
+
+Numbered: TypeAlias = Iterator[tuple[int, Any]]
 
 _DIALECTS = (("\t", None), ("\t", '"'), (",", '"'), (";", '"'), ("|", '"'))
-_SAMPLE_CHARACTERS = 100_000
-_NAMES = re.compile(r"\w*([,;]\w+)+", re.ASCII)
-_OTHER_FORMATS = (b"PK\x03\x04", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")
+_SAMPLE_LINES = 500
+_OPENS_JSON = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*(\[\s*"|\{\s*"|"[^"]*"\s*,))')
+
+csv.field_size_limit(max(csv.field_size_limit(), 1 << 27))
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
-    rows: list[list[Any]]
-    places: list[int]
-    """Each row's line or, in a JSON array, its number."""
-    header: list[str] | None = None
-    """Known from the start only for JSON objects."""
+    rows: Callable[[], Numbered]
+    """Each row's place, and its cells as a list or a dict."""
+    unit: str = "line"
     delimited: bool = False
     """Whether the first rows may be a title or a header."""
-    unit: str = "line"
-
-    def where(self, index: int) -> str:
-        return f"{self.name}, {self.unit} {self.places[index]}"
 
 
-def read_table(path: str | Path, lines_are_texts: bool) -> Table:
-    """With `lines_are_texts`, a .txt file or standard input is one text a line, blanks kept."""
-    name, suffix = str(path), Path(path).suffix.lower()
-    text = _read_text(name)
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return _json_table(name, text)
-    if lines_are_texts and suffix in (".txt", ""):
-        return _line_table(name, text)
-    if suffix in (".txt", "") and text.lstrip().startswith(('{"', '["', '[["', '[{"')):
-        return _json_table(name, text)
-    return _delimited_table(name, text, suffix)
+def table_of(name: str, items: Iterable[Any], unit: str) -> Table:
+    rows = [_as_row(item) for item in items]
+    return Table(name, lambda: enumerate(rows, 1), unit)
 
 
-def _read_text(name: str) -> str:
-    try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
-    except OSError as error:
-        raise NlpkitError(f"Can't read {name}: {error.strerror}.") from error
-    if data.startswith(_OTHER_FORMATS):
-        raise NlpkitError(f"{name} is a workbook, Parquet or an archive. Save it as CSV or JSON.")
-    found = charset_normalizer.from_bytes(
-        data, cp_isolation=["utf_8", "gb18030", "utf_16"], threshold=1.0
-    ).best()
-    if found is None:
-        raise NlpkitError(f"{name} is not text in UTF-8, GB18030 or UTF-16. Save it as UTF-8.")
-    return str(found).removeprefix("\ufeff")
+def line_table(file: TextFile) -> Table:
+    """One text a line, blank lines kept."""
+    return Table(file.name, lambda: enumerate(([_bare(line)] for line in file.lines()), 1))
 
 
-def _lines(text: str) -> list[str]:
-    # Not splitlines, which would also cut at U+2028 and other characters that texts contain.
-    return [line.removesuffix("\n") for line in io.StringIO(text, newline=None)]
+def read_table(file: TextFile, names: Collection[str]) -> Table:
+    """`names` are lower-case headers, by which a table is told from prose in a text file."""
+    sample = list(islice(filter(str.strip, file.lines()), _SAMPLE_LINES))
+    is_sheet = file.suffix in (".csv", ".tsv")
+    if file.suffix in (".json", ".jsonl", ".ndjson") or (
+        not is_sheet and _OPENS_JSON.match("".join(sample[:5]))
+    ):
+        return _json_table(file, sample)
+    has_header = any(
+        sum(c.strip() in names for c in re.split("[,;]", line.lower())) > 1 for line in sample[:1]
+    )
+    separator = _separator(sample, is_sheet or has_header) or ("," if file.suffix == ".csv" else "")
+    quoted = separator not in ("", "\t") or (separator == "\t" and _tabs_are_quoted(sample))
+
+    def rows() -> Numbered:
+        cells = _quoted_rows(file, separator) if quoted else _plain_rows(file, separator)
+        return ((n, row) for n, row in cells if any(cell.strip() for cell in row))
+
+    return Table(file.name, rows, delimited=is_sheet or bool(separator))
 
 
-def _line_table(name: str, text: str) -> Table:
-    lines = _lines(text)
-    return Table(name, [[line] for line in lines], list(range(1, len(lines) + 1)))
+def _bare(line: str) -> str:
+    return line.removesuffix("\n")
 
 
-def _json_table(name: str, text: str) -> Table:
-    lines = {n: line for n, line in enumerate(_lines(text), 1) if line.strip()}
-    is_lines = name.lower().endswith((".jsonl", ".ndjson")) and not text.lstrip().startswith("[[")
-    if is_lines or (len(lines) > 1 and _is_json(next(iter(lines.values())))):
-        items = [_parse_json(name, line, n) for n, line in lines.items()]
-        places, unit = list(lines), "line"
-    else:
-        whole = _parse_json(name, text, 1) if lines else []
-        items = whole if isinstance(whole, list) else [whole]
-        places, unit = list(range(1, len(items) + 1)), "item"
-    if items and all(isinstance(item, dict) for item in items):
-        header = list(dict.fromkeys(key for item in items for key in item))
-        return Table(name, [[i.get(k) for k in header] for i in items], places, header, unit=unit)
-    rows = [item if isinstance(item, list) else [item] for item in items]
-    return Table(name, rows, places, unit=unit)
+def _as_row(item: Any) -> Any:
+    return (
+        item if isinstance(item, dict) else list(item) if isinstance(item, list | tuple) else [item]
+    )
+
+
+def _json_table(file: TextFile, sample: list[str]) -> Table:
+    one_a_line = file.suffix in (".jsonl", ".ndjson") and not "".join(sample[:1]).startswith("[[")
+    if one_a_line or not sample or (sample[1:] and _is_json(sample[0])):
+        return Table(file.name, partial(_json_lines, file))
+    whole = _parse_json(file.name, "".join(file.lines()), 1)
+    return table_of(file.name, whole if isinstance(whole, list) else [whole], "item")
+
+
+def _json_lines(file: TextFile) -> Numbered:
+    for n, line in enumerate(file.lines(), 1):
+        if line.strip():
+            yield n, _as_row(_parse_json(file.name, _bare(line), n))
 
 
 def _is_json(text: str) -> bool:
@@ -109,29 +105,13 @@ def _parse_json(name: str, text: str, first_line: int) -> Any:
         raise NlpkitError(f"{name}, line {first_line} can't be read as JSON: {error}.") from error
 
 
-def _delimited_table(name: str, text: str, suffix: str) -> Table:
-    separator = _separator(text, suffix)
-    if separator is None and suffix != ".csv":
-        numbered = [(n, [line]) for n, line in enumerate(_lines(text), 1)]
-    elif separator == "\t":
-        numbered = _tab_rows(name, text)
-    else:
-        numbered = _quoted_rows(name, text, separator or ",")
-    numbered = [(n, row) for n, row in numbered if any(cell.strip() for cell in row)]
-    places = [n for n, _ in numbered]
-    return Table(
-        name, [row for _, row in numbered], places, delimited=suffix != ".txt" or bool(separator)
-    )
-
-
-def _separator(text: str, suffix: str) -> str | None:
+def _separator(sample: list[str], is_table: bool) -> str | None:
     """The one that gives most rows the same number of cells, if that is more than one."""
-    sample = [line for line in _lines(text[:_SAMPLE_CHARACTERS]) if line.strip()]
-    # Prose is full of commas, so in a text file with no header only a tab separates.
-    is_table = suffix in (".csv", ".tsv") or (sample and _NAMES.fullmatch(sample[0]))
+    # Prose is full of commas and may be indented, so there only a tab within a line separates.
+    lines = sample if is_table else [line.lstrip() for line in sample]
     shares = {}
     for separator, quote in _DIALECTS if is_table else _DIALECTS[:2]:
-        widths = Counter(map(len, csv.reader(sample, delimiter=separator, quotechar=quote)))
+        widths = Counter(map(len, csv.reader(lines, delimiter=separator, quotechar=quote)))
         wide = [count for width, count in widths.items() if width > 1]
         if wide and 2 * sum(wide) >= widths.total():
             # Tabs are rare in text, so they win over a separator that fits a little better.
@@ -139,32 +119,39 @@ def _separator(text: str, suffix: str) -> str | None:
     return max(shares, key=shares.__getitem__, default=(None,))[0]
 
 
-def _quoted_rows(name: str, text: str, separator: str) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=separator, strict=True)
-    rows, line = [], 1
+def _tabs_are_quoted(sample: list[str]) -> bool:
+    """Whether quotes are as a spreadsheet writes them. Otherwise they are text, and lines rows."""
+    try:
+        quoted = [cell for row in csv.reader(sample, delimiter="\t", strict=True) for cell in row]
+    except csv.Error as error:
+        # The sample may end inside a cell.
+        return (
+            len(sample) == _SAMPLE_LINES
+            and "end of data" in str(error)
+            and _tabs_are_quoted(sample[:-1])
+        )
+    if any("\n" in cell for cell in quoted):
+        return not any("\n" in cell and "\t" in cell for cell in quoted)
+    rows = [_bare(line).split("\t") for line in sample]
+    if any('"' in cell and not cell.startswith('"') for row in rows for cell in row):
+        return False
+    marked = [cell[1:-1] for row in rows for cell in row if cell.startswith('"')]
+    needed = bool(marked) and all(set(cell) & set('",') or not cell for cell in marked)
+    return needed or all(row[-1].startswith('"') for row in rows)
+
+
+def _plain_rows(file: TextFile, separator: str) -> Numbered:
+    for n, line in enumerate(map(_bare, file.lines()), 1):
+        yield n, line.split(separator) if separator else [line]
+
+
+def _quoted_rows(file: TextFile, separator: str) -> Numbered:
+    reader, line = csv.reader(file.lines(), delimiter=separator, strict=True), 1
     try:
         for row in reader:
-            rows.append((line, row))
+            yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
         raise NlpkitError(
-            f"{name}, line {line}: {error}. A quote inside a quoted cell must be doubled."
+            f"{file.name}, line {line}: {error}. A quote inside a quoted cell must be doubled."
         ) from error
-    return rows
-
-
-def _tab_rows(name: str, text: str) -> list[tuple[int, list[str]]]:
-    """Every line is a row, unless the quotes are exactly those that a spreadsheet writes."""
-    lines = _lines(text)
-    plain = [(n, line.split("\t")) for n, line in enumerate(lines, 1)]
-    try:
-        quoted = _quoted_rows(name, text, "\t")
-    except NlpkitError:
-        return plain
-    if any("\t" in cell for _, row in quoted for cell in row if "\n" in cell):
-        return plain
-    needs_quotes = any(set(cell) & set('"\n\t,') for _, row in quoted for cell in row)
-    all_quoted = all(cell.startswith('"') for _, row in plain for cell in row[-1:] if cell)
-    bare_quote = any('"' in cell and not cell.startswith('"') for _, row in plain for cell in row)
-    spans_lines = len(quoted) < len(plain)
-    return quoted if spans_lines or all_quoted or (needs_quotes and not bare_quote) else plain

@@ -28,6 +28,7 @@ class Encoder(Backbone):
         layers: int | None = None,
         dropout: float | None = None,
         origins: Sequence[Sequence[int]] | None = None,
+        lm_head: bool = True,
     ) -> None:
         try:
             config = EncoderConfig(**checkpoint.config)
@@ -43,7 +44,7 @@ class Encoder(Backbone):
             config.num_hidden_layers = layers
         if dropout is not None:
             config.hidden_dropout_prob = config.attention_probs_dropout_prob = dropout
-        weights = read_weights(config, checkpoint.weights)
+        weights = read_weights(config, checkpoint.weights, lm_head)
         if origins is not None:
             config.vocab_size = len(origins)
             for name in weights.keys() & VOCABULARY_WEIGHTS:
@@ -53,6 +54,7 @@ class Encoder(Backbone):
         self.backend = backend
         self.parameters = {name: backend.parameter(weights.pop(name)) for name in list(weights)}
         self.width = config.hidden_size
+        self.dropout = config.hidden_dropout_prob
         self.vocabulary_size = config.vocab_size
         self.max_positions = config.max_position_embeddings - config.first_position
         self.segment_count = config.type_vocab_size
@@ -109,4 +111,4 @@ class Encoder(Backbone):
         return self.backend.layer_norm(x, weight, bias, self.config.layer_norm_eps, residual)
 
     def _dropout(self, x: Tensor) -> Tensor:
-        return self.backend.dropout(x, self.config.hidden_dropout_prob)
+        return self.backend.dropout(x, self.dropout)

@@ -114,7 +114,9 @@ def weight_table(config: EncoderConfig) -> dict[str, tuple[list[str], tuple[int,
     return table
 
 
-def read_weights(config: EncoderConfig, stored: Mapping[str, Array]) -> dict[str, Array]:
+def read_weights(
+    config: EncoderConfig, stored: Mapping[str, Array], lm_head: bool
+) -> dict[str, Array]:
     """Weights under our names. Only a wholly absent language-model head may be made afresh."""
     found = {_plain_name(name): value for name, value in stored.items()}
     _, _, output, bias_owner = _HEADS[config.family]
@@ -122,7 +124,9 @@ def read_weights(config: EncoderConfig, stored: Mapping[str, Array]) -> dict[str
         found[f"{bias_owner}.bias"] = found[f"{output}.bias"]
     table = weight_table(config)
     head = {ours: entry for ours, entry in table.items() if ours.startswith("head.")}
-    if not any(names[0] in found for names, _ in head.values()):
+    if not lm_head:
+        table = {ours: entry for ours, entry in table.items() if ours not in head}
+    elif not any(names[0] in found for names, _ in head.values()):
         logger.info("The backbone has no language-model head, so a new one is trained.")
         found |= {names[0]: _fresh(ours, shape) for ours, (names, shape) in head.items()}
 
@@ -150,6 +154,7 @@ def write_weights(config: EncoderConfig, weights: Mapping[str, Array]) -> dict[s
     return {
         name: part
         for ours, (names, _) in weight_table(config).items()
+        if ours in weights
         for name, part in zip(names, np.split(weights[ours], len(names)), strict=True)
     }
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -47,7 +47,7 @@ class EagerBackend(Backend):
         self._dtype = self._dtypes[self.precision]
         self._rng: np.random.Generator | None = None
         self._dropout_pools: dict[tuple[float, Any], Tensor] = {}
-        self._lowered: dict[int, tuple[Tensor, Tensor]] = {}
+        self._ready: dict[int, tuple[Tensor, Tensor]] = {}
         if self.device == "cpu":
             reuse_freed_memory()
 
@@ -87,16 +87,19 @@ class EagerBackend(Backend):
         return self._cast(x, self._dtype)
 
     def _lower_weight(self, weight: Tensor) -> Tensor:
-        """Between training steps weights don't change, so each is cast once."""
         if self._rng is not None or weight.dtype == self._dtype:
             return self._lower(weight)
-        if id(weight) not in self._lowered:
-            self._lowered[id(weight)] = weight, self._lower(weight)
-        return self._lowered[id(weight)][1]
+        return self._prepared(weight, lambda: self._lower(weight))
+
+    def _prepared(self, weight: Tensor, prepare: Callable[[], Tensor]) -> Tensor:
+        """Between training steps weights don't change, so each is made ready once."""
+        if id(weight) not in self._ready:
+            self._ready[id(weight)] = weight, prepare()
+        return self._ready[id(weight)][1]
 
     @contextmanager
     def training(self, seed: int) -> Iterator[None]:
-        self._lowered.clear()
+        self._ready.clear()
         self._rng = np.random.default_rng(seed)
         if self.device == "gpu":
             self._seed_gpu(seed)

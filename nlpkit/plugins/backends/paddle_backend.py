@@ -22,6 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate=True),
     "relu": functional.relu,
     "silu": functional.silu,
+    "tanh": paddle.tanh,
 }
 
 
@@ -184,8 +185,11 @@ class PaddleBackend(EagerBackend):
     def exp(self, x: Tensor) -> Tensor:
         return x.exp()
 
-    def sum(self, x: Tensor) -> Tensor:
-        return x.sum(-1)
+    def sum(self, x: Tensor, axis: int = -1) -> Tensor:
+        return x.sum(axis)
+
+    def max(self, x: Tensor, axis: int = -1) -> Tensor:
+        return x.amax(axis)
 
     def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
         values, columns = x.topk(k)

@@ -19,6 +19,15 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
     "silu": functional.silu,
+    "tanh": torch.tanh,
+}
+_FUSED_ACTIVATIONS = {
+    None: ("none", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+    "relu": ("relu", ""),
+    "silu": ("swish", ""),
+    "tanh": ("tanh", ""),
 }
 
 
@@ -58,6 +67,15 @@ class TorchBackend(EagerBackend):
     def __init__(self, device: str = "auto", precision: str = "auto") -> None:
         super().__init__(device, precision)
         self._place = torch.device("cuda" if self.device == "gpu" else "cpu")
+        self._packs_weights = self.device == "cpu" and self._can_pack_weights()
+
+    def _can_pack_weights(self) -> bool:
+        """These operations are private, and not every build or CPU has them in every precision."""
+        ones = torch.ones(2, 2)
+        try:
+            return bool((self._packed_linear(self._lower(ones), ones, None, None) == 2).all())
+        except (AttributeError, RuntimeError):
+            return False
 
     def _has_gpu(self) -> bool:
         return bool(torch.cuda.is_available())
@@ -111,8 +129,20 @@ class TorchBackend(EagerBackend):
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
     ) -> Tensor:
         bias = None if bias is None else self._lower_weight(bias)
+        if self._packs_weights and not torch.is_grad_enabled():
+            return self._packed_linear(self._lower(x), weight, bias, activation)
         y = functional.linear(self._lower(x), self._lower_weight(weight), bias)
         return _ACTIVATIONS[activation](y) if activation else y
+
+    def _packed_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
+    ) -> Tensor:
+        """oneDNN otherwise rearranges the weight on every call."""
+        packed = self._prepared(
+            weight, lambda: torch.ops.mkldnn._reorder_linear_weight(self._lower(weight), None)
+        )
+        name, algorithm = _FUSED_ACTIVATIONS[activation]
+        return torch.ops.mkldnn._linear_pointwise(x, packed, bias, name, [], algorithm)
 
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
         b = self._lower(b)
@@ -157,8 +187,11 @@ class TorchBackend(EagerBackend):
     def exp(self, x: Tensor) -> Tensor:
         return x.exp()
 
-    def sum(self, x: Tensor) -> Tensor:
-        return x.sum(-1)
+    def sum(self, x: Tensor, axis: int = -1) -> Tensor:
+        return x.sum(axis)
+
+    def max(self, x: Tensor, axis: int = -1) -> Tensor:
+        return x.amax(axis)
 
     def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
         values, columns = x.topk(k)

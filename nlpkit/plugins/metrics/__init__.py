@@ -1,4 +1,4 @@
-"""Metrics for generated text."""
+"""Metrics."""
 
 from nlpkit.core.hooks import Register, hookimpl
 
@@ -10,3 +10,6 @@ def register_metrics(register: Register) -> None:
     register("bleu", f"{__name__}.bleu:Bleu", "nltk's sentence BLEU-4, smoothing method 1")
     register("exact-match", f"{__name__}.edits:ExactMatch", "Share of identical texts")
     register("cer", f"{__name__}.edits:CharacterErrorRate", "Character error rate; lower is better")
+    register("accuracy", f"{__name__}.labels:Accuracy", "Share of right labels")
+    register("f1", f"{__name__}.labels:F1", "F1 of entities, of the positive class, or macro")
+    register("spearman", f"{__name__}.spearman:Spearman", "Rank correlation of scores")

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
-
 from nlpkit.plugins.metrics.overlap import OverlapMetric
 
 
@@ -11,5 +9,8 @@ class Bleu(OverlapMetric):
     names = ("bleu",)
 
     def pair(self, prediction: list[str], reference: list[str]) -> Sequence[float]:
+        # Slow to import, and a model that only predicts has its metrics too.
+        from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+
         smoothing = SmoothingFunction().method1
         return [sentence_bleu([reference], prediction, smoothing_function=smoothing)]

@@ -9,12 +9,15 @@ from nlpkit.core.metric import Metric
 
 
 class ExactMatch(Metric):
+    takes = str
+
     def compute(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
         return {"exact-match": fmean(p == r for p, r in zip(predictions, references, strict=True))}
 
 
 class CharacterErrorRate(Metric):
     higher_is_better = False
+    takes = str
 
     def compute(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
         edits = sum(map(Levenshtein.distance, predictions, references))

@@ -16,6 +16,7 @@ class OverlapSettings(Settings):
 
 class OverlapMetric(Metric):
     Settings = OverlapSettings
+    takes = str
     names: ClassVar[tuple[str, ...]]
 
     def compute(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:

@@ -1,8 +1,8 @@
 """ROUGE as Lin (2004) defines it."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
+from unicodedata import category
 
 from rapidfuzz.distance import LCSseq
 
@@ -13,7 +13,7 @@ class Rouge(OverlapMetric):
     names = ("rouge-1", "rouge-2", "rouge-l")
 
     def words(self, text: str) -> list[str]:
-        return re.findall(r"[^\W_]+", text.lower())
+        return "".join(c if category(c)[0] in "LMN" else " " for c in text.lower()).split()
 
     def pair(self, prediction: list[str], reference: list[str]) -> Sequence[float]:
         scores = []

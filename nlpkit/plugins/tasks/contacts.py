@@ -1,6 +1,7 @@
 """Keep a message's phone numbers and links as they were, whatever a model made of them."""
 
 import re
+import unicodedata
 
 from rapidfuzz.distance import Levenshtein
 
@@ -16,17 +17,25 @@ CONTACT = re.compile(
     | (?<![0-9])(?:[0-9]{{3,4}}-[0-9]{{3,4}}-?[0-9]{{4}}(?![0-9])|[0-9]{{5,}})""",
     re.IGNORECASE | re.VERBOSE | re.ASCII,
 )
+# A model may drop these numbers' spaces and narrow their digits, but not change them.
+_LOOSE_NUMBER = re.compile("[0-9０-９](?: ?[0-9０-９]){6,}")
 
 
 def keep_contacts(source: str, output: str) -> str:
     """`output`, less the edits to `source` that changed a number or a link."""
     intact = CONTACT.findall(output)
     locked: set[int] = set()
+    link_edges: set[int] = set()
     for contact in CONTACT.finditer(source):
         if contact[0] in intact:
             intact.remove(contact[0])
         else:
             locked.update(range(*contact.span()))
+            link_edges.update(contact.span() if "." in contact[0] else ())
+    digits = _plain_digits(output)
+    for number in _LOOSE_NUMBER.finditer(source):
+        if _plain_digits(number[0]) not in digits:
+            locked.update(range(*number.span()))
     if not locked:
         return output
 
@@ -38,7 +47,12 @@ def keep_contacts(source: str, output: str) -> str:
                 kept[at] = output[written] if edit.tag == "replace" else ""
             continue
         neighbours = [source[i] for i in (at - 1, at) if i in locked]
-        lengthens_number = output[written].isdigit() and any(map(str.isdigit, neighbours))
-        if len(neighbours) < 2 and not lengthens_number:
-            inserted[at] += output[written]
+        new = output[written]
+        lengthens = new.isdigit() or (new.isascii() and new.isalpha() and at in link_edges)
+        if not neighbours or (len(neighbours) == 1 and not lengthens):
+            inserted[at] += new
     return "".join(before + character for before, character in zip(inserted, kept, strict=True))
+
+
+def _plain_digits(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).replace(" ", "")

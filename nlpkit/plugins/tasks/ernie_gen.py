@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Column, Row
 from nlpkit.plugins.tasks.demos import announcements
 from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, Layout
@@ -28,32 +29,30 @@ class ErnieGen(GeneratingTask):
     Settings = ErnieGenSettings
     columns = (
         Column("source", ("src", "input", "prompt", "text", "content", "原文", "上文")),
-        Column("target", ("tgt", "output", "continuation", "completion", "续写", "下文")),
+        Column(
+            "target", ("tgt", "output", "continuation", "completion", "续写", "下文"), optional=True
+        ),
     )
     metrics = ("rouge", "bleu")
-    reads_documents = True
 
     @classmethod
     def demo(cls) -> list[Row]:
         return announcements.rows()
 
     def make_layout(self) -> Layout:
-        query = self.special_id("query", "mask")
-        return InfillingLayout(self.backbone.segment_count - 1, self.special_id("start"), query)
+        query = self.tokenizer.special_id("query", "mask")
+        return InfillingLayout(
+            self.backbone.segment_count - 1, self.tokenizer.special_id("start"), query
+        )
 
-    def rows_from_document(self, document: str) -> list[Row]:
-        """Consecutive targets, each with the text before it.
-
-        Sources vary in length, as typed text does, and the first is the document's opening.
-        """
-        size = self.settings.pair_length
-        rng = np.random.default_rng(zlib.crc32(document.encode(errors="replace")))
-        first = int(rng.integers(1, max(1, min(size, len(document) // 2)) + 1))
-        lengths = rng.integers(size // 4, size + size // 2, size=len(document) // size + 1)
-        return [
-            (document[max(0, start - length) : start], document[start : start + size])
-            for start, length in zip(range(first, len(document), size), lengths, strict=False)
-        ]
+    @classmethod
+    def expand(cls, rows: list[Row], settings: Any) -> list[Row]:
+        """A row with no target is a document."""
+        size = settings.pair_length
+        pairs = [pair for row in rows for pair in ([row] if row[1:] else _pairs(row[0], size))]
+        if not pairs:
+            raise NlpkitError("The documents are too short to cut into sources and targets.")
+        return pairs
 
     def cut(self, source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
         """A continuation follows the source's end, so that is the part to keep."""
@@ -68,7 +67,7 @@ class ErnieGen(GeneratingTask):
         noised[rng.choice(len(target), count, replace=False)] = (
             rng.integers(1, len(self.tokenizer), count)
             if self.settings.noise_with == "random"
-            else self.special_id("noise", "mask")
+            else self.tokenizer.special_id("noise", "mask")
         )
         return [int(token) for token in noised]
 
@@ -80,3 +79,17 @@ class ErnieGen(GeneratingTask):
             logger.info("%d long texts are continued from their last %d tokens.", len(cut), cut[0])
         outputs = self.generate(sources, [limit] * len(sources), batch_size)
         return [self.as_output(texts) for texts in outputs]
+
+
+def _pairs(document: str, size: int) -> list[Row]:
+    """Consecutive targets, each with the text before it.
+
+    Sources vary in length, as typed text does, and the first is the document's opening.
+    """
+    rng = np.random.default_rng(zlib.crc32(document.encode()))
+    first = int(rng.integers(1, max(1, min(size, len(document) // 2)) + 1))
+    lengths = rng.integers(size // 4, size + size // 2, size=len(document) // size + 1)
+    return [
+        (document[max(0, start - length) : start], document[start : start + size])
+        for start, length in zip(range(first, len(document), size), lengths, strict=False)
+    ]

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any
 
 from nlpkit.core.task import Column, Row
+from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.plugins.tasks.contacts import CONTACT, keep_contacts
 from nlpkit.plugins.tasks.demos import messages
 from nlpkit.plugins.tasks.generation.layouts import Layout, PrefixLayout
@@ -35,9 +36,10 @@ class UnilmSms(GeneratingTask):
     def make_layout(self) -> Layout:
         return PrefixLayout(segment=min(1, self.backbone.segment_count - 1))
 
-    def fit(self, rows: Sequence[Row]) -> None:
-        lengths = sorted(map(len, self.tokenizer.encode([source for source, _ in rows])))
-        self.facts["usual_longest_source"] = lengths[len(lengths) * 99 // 100]
+    @classmethod
+    def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
+        lengths = sorted(map(len, tokenizer.encode([source for source, _ in rows])))
+        return {"usual_longest_source": lengths[len(lengths) * 99 // 100]}
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         windows = [self._windows(source) for (source,) in inputs]

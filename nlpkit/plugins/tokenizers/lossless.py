@@ -7,7 +7,7 @@ that matches, and spells a character that has none as its UTF-8 bytes.
 import json
 import string
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
@@ -46,11 +46,15 @@ class LosslessTokenizer(Tokenizer):
         added = sorted({*_ALWAYS_WHOLE, *frequent} - known.keys())
         unknown = [base.special["unk"]]
         look_alikes = base.encode([_fold(character) for character in added])
+        sound_alikes = _homophones(added, [c for c, _ in counts.most_common() if c in known])
 
         tokenizer = cls(list(base.special), [*known, *added])
         tokenizer.origins = (
             [[old] for old in (*base.special.values(), *known.values())]
-            + [old or unknown for old in look_alikes]
+            + [
+                [*(old or unknown), *map(known.__getitem__, others)]
+                for old, others in zip(look_alikes, sound_alikes, strict=True)
+            ]
             + [unknown] * 256
         )
         return tokenizer
@@ -105,6 +109,16 @@ def _utf8(text: str) -> bytes:
 
 def _fold(character: str) -> str:
     return unicodedata.normalize("NFKC", _utf8(character).decode()).lower()
+
+
+def _homophones(characters: list[str], commonest_first: list[str]) -> list[list[str]]:
+    """A rare ideograph is usually a variant or a disguise of a common one that sounds the same."""
+    from pypinyin import lazy_pinyin  # slow to import, and only training needs it
+
+    by_sound = defaultdict(list)
+    for character in filter(IDEOGRAPH.match, commonest_first):
+        by_sound[lazy_pinyin(character)[0]].append(character)
+    return [by_sound[lazy_pinyin(c)[0]][:2] if IDEOGRAPH.match(c) else [] for c in characters]
 
 
 def _exact_pieces(base: PretrainedTokenizer) -> dict[str, int]:

@@ -37,6 +37,7 @@ class PretrainedTokenizer(Tokenizer):
             for spelling in spellings
             if (token_id := pipeline.token_to_id(spelling)) is not None
         }
+        self.doubles_separator = pipeline.token_to_id("[SEP]") is None
         self._special_ids = set(self.special.values())
         # A Unigram model holds special tokens as pieces too, and would match them in text.
         self._structural_ids = self._special_ids - {self.special.get("unk")}

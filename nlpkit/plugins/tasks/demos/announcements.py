@@ -9,7 +9,7 @@ _TRADES = ("科技", "医药", "电气", "能源", "环保", "建设", "材料",
 _CITIES = ("苏州", "成都", "武汉", "西安", "宁波", "厦门", "长沙", "合肥", "昆明", "大连")
 _WORKS = ("污水处理", "轨道交通", "智慧园区", "光伏电站", "冷链仓储", "数据中心", "供热管网")
 
-_FORMS = (
+FORMS = (
     (
         "{company}于{date}收到通知，中标{project}，金额{amount}。",
         "{project}中标金额为{amount}，将对{company}本年度业绩产生积极影响。",
@@ -53,25 +53,27 @@ _FORMS = (
 )
 
 
-def rows(count: int = 2000) -> list[Row]:
-    rng = random.Random(0)
-
+def draw_values(rng: random.Random) -> dict[str, str]:
     def company() -> str:
         return "".join(rng.sample(_NAME_CHARACTERS, 2)) + rng.choice(_TRADES)
 
+    city = rng.choice(_CITIES)
+    return {
+        "amount": rng.choice((f"{rng.randint(100, 9999)}万元", f"{rng.uniform(1, 30):.2f}亿元")),
+        "company": company(),
+        "other": company(),
+        "city": city,
+        "project": f"{city}{rng.choice(_WORKS)}项目",
+        "date": f"{rng.randint(1, 12)}月{rng.randint(1, 28)}日",
+        "share": f"{rng.uniform(1, 60):.1f}%",
+    }
+
+
+def rows(count: int = 2000) -> list[Row]:
+    rng = random.Random(0)
     made: dict[str, str] = {}
     while len(made) < count:
-        city = rng.choice(_CITIES)
-        amount = rng.choice((f"{rng.randint(100, 9999)}万元", f"{rng.uniform(1, 30):.2f}亿元"))
-        values = {
-            "company": company(),
-            "other": company(),
-            "city": city,
-            "project": f"{city}{rng.choice(_WORKS)}项目",
-            "date": f"{rng.randint(1, 12)}月{rng.randint(1, 28)}日",
-            "amount": amount,
-            "share": f"{rng.uniform(1, 60):.1f}%",
-        }
-        source, target = (part.format(**values) for part in rng.choice(_FORMS))
+        values = draw_values(rng)
+        source, target = (part.format(**values) for part in rng.choice(FORMS))
         made[source] = target
     return list(made.items())

@@ -37,7 +37,7 @@ class CachedStep(Step):
         self._layout = layout
         self._pointer = pointer
         self._cache = self.backend.cache(len(sources))
-        self._trail = [Alignment.begin(sources)]
+        self._trail = [Alignment.begin(sources)] if pointer else []
         self._memory: Tensor = None
 
     def start(self) -> Tensor:

@@ -7,13 +7,10 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from nlpkit.core.backbone import Backbone
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Decoder
-from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
-from nlpkit.core.task import Example, Row, Task, TaskState
-from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.core.task import Example, Row, Task
 from nlpkit.core.tokens import grid
 from nlpkit.plugins.tasks.generation.alignment import Alignment, padded
 from nlpkit.plugins.tasks.generation.copying import Pointer
@@ -32,18 +29,13 @@ class GeneratingTask(Task):
     Settings = GeneratingSettings
     tokenizer_name = "lossless"
     decoder_name = "greedy"
+    uses_lm_head = True
+    most_dev_rows = 200
     baseline_name = "copy the source"
     decoder: Decoder
 
-    def __init__(
-        self,
-        settings: Any,
-        backbone: Backbone,
-        tokenizer: Tokenizer,
-        decoder: Decoder | None,
-        state: TaskState,
-    ) -> None:
-        super().__init__(settings, backbone, tokenizer, decoder, state)
+    def build(self) -> None:
+        settings, backbone = self.settings, self.backbone
         self.layout = self.make_layout()
         copies = not backbone.generates if settings.use_copy is None else settings.use_copy
         self.pointer = Pointer(self) if copies else None
@@ -53,16 +45,6 @@ class GeneratingTask(Task):
 
     @abstractmethod
     def make_layout(self) -> Layout: ...
-
-    def special_id(self, *roles: str) -> int:
-        """The id of the first of these roles that the tokenizer has."""
-        for role in roles:
-            if role in self.tokenizer.special:
-                return self.tokenizer.special[role]
-        raise NlpkitError(
-            f"This task needs a {roles[-1]} token, and the tokenizer has none. "
-            "Use --tokenizer lossless or pretrained."
-        )
 
     def cut(self, source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
         """Shorten the longer side until both fit. Ties cut the source."""
@@ -84,7 +66,7 @@ class GeneratingTask(Task):
         return examples
 
     def loss(self, examples: Sequence[Example], rng: np.random.Generator) -> Tensor:
-        ops, end = self.backend, self.special_id("end")
+        ops, end = self.backend, self.tokenizer.special_id("end")
         sources = self._enclosed([example.data[0] for example in examples])
         fed = [self.fed_target(example.data[1], rng) for example in examples]
         labels = np.concatenate([[*example.data[1], end] for example in examples])
@@ -133,11 +115,11 @@ class GeneratingTask(Task):
             step = self.step([source for source, _ in batch], [limit for _, limit in batch])
             for job, outputs in zip(batch, self.decoder.decode(step), strict=True):
                 done[job] = [self.tokenizer.decode(ids) for ids in outputs]
-        return [list(done.get(job) or [""]) for job in jobs]
+        return [list(done.get(job) or [""] * self.decoder.results) for job in jobs]
 
     def as_output(self, texts: list[str]) -> str | list[str]:
         return texts if self.decoder.results > 1 else texts[0]
 
     def _enclosed(self, sources: Ids) -> list[list[int]]:
-        start, end = self.special_id("start"), self.special_id("end")
+        start, end = self.tokenizer.special_id("start"), self.tokenizer.special_id("end")
         return [[start, *source, end] for source in sources]

@@ -5,7 +5,7 @@ import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich import box, progress
 from rich.console import Console
@@ -75,16 +75,25 @@ def training_progress() -> Iterator[Callable[["Progress"], None]]:
             bar.stop()
 
 
-def counted(items: Iterable[T], total: int) -> Iterable[T]:
-    return progress.track(items, "Predicting", total, console=err, disable=not err.is_terminal)
+def counted(items: Iterable[T], total: int, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
+    if not err.is_terminal:
+        yield from items
+        return
+    with progress.Progress(console=err, transient=True, refresh_per_second=2) as bar:
+        item = bar.add_task(f"{total} rows", total=total)
+        for value in items:
+            yield value
+            bar.advance(item, size(value))
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(title=Text(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD)
+    table = Table(
+        title=Text(title.translate(_CONTROLS), "bold"), title_justify="left", box=box.SIMPLE_HEAD
+    )
     for name in header:
-        table.add_column(name, overflow="fold")
+        table.add_column(Text(name.translate(_CONTROLS)), overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(cell.translate(_CONTROLS)) for cell in row))
     out.print(table)
 
 
@@ -95,10 +104,18 @@ def show_scores(title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
     show_table(title, ["metric", *columns], rows)
 
 
+def show_hits(query: str, hits: Sequence[Mapping[str, Any]]) -> None:
+    names = list(dict.fromkeys(name for hit in hits for name in hit["row"]))
+    rows = ([f"{h['score']:.4f}", *(str(h["row"].get(name, "")) for name in names)] for h in hits)
+    show_table(query, ["score", *names], rows)
+
+
 def show_evaluation(title: str, evaluation: "Evaluation", samples: bool = True) -> None:
+    from nlpkit.engine.outputs import as_text
+
     for sample in evaluation.samples if samples else ():
         for name, text in sample.items():
-            shown = str(text).translate(_CONTROLS)
+            shown = as_text(text).replace("\t", "  ").translate(_CONTROLS)
             out.print(Text.assemble((f"{name:>9}  ", "dim"), shown), soft_wrap=True)
         out.print()
     columns = {"model": evaluation.metrics, evaluation.baseline_name: evaluation.baseline}
@@ -113,7 +130,7 @@ def show_run(task: str, result: "RunResult") -> None:
     path = shlex.quote(str(result.path))
     lines = [
         f"Saved the best checkpoint (step {result.best_step} of {result.steps}) in {path}",
-        f'Use it:        nlpkit predict {path} "TEXT"',
+        f"Use it:        nlpkit predict {path} --input FILE",
     ]
     if result.synthetic:
         lines += [

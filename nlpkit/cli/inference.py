@@ -1,0 +1,182 @@
+"""Commands that put a model to use."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from nlpkit.cli.shared import (
+    decoder_option,
+    input_option,
+    model_options,
+    output_option,
+    print_json,
+    reporting,
+    settings_from,
+    task_option,
+)
+from nlpkit.core.errors import NlpkitError
+
+
+@click.command()
+@click.argument("model")
+@click.argument("texts", nargs=-1, metavar="[TEXT]...")
+@input_option
+@output_option
+@task_option
+@decoder_option
+@model_options
+@reporting
+def predict(
+    model: str,
+    texts: tuple[str, ...],
+    input_file: str | None,
+    output: str | None,
+    columns: str | None,
+    pairs: tuple[str, ...],
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Give MODEL's output for each TEXT, or each row of a file. Pairs are TEXTs two by two."""
+    from nlpkit.engine import outputs
+    from nlpkit.engine.loading import load
+
+    _check_sources(texts, input_file, output)
+    loaded = load(model, **settings_from(pairs, flags))
+    loaded.task.require_predictions()
+    width = len(loaded.task.input_columns)
+    if len(texts) % width:
+        raise NlpkitError(f"This model reads {width} texts at a time, and was given {len(texts)}.")
+    typed = [texts[n : n + width] for n in range(0, len(texts), width)]
+    inputs = loaded.read_inputs(input_file or typed, columns if input_file else range(1, width + 1))
+    count, results = inputs.count(), loaded.stream(inputs.rows())
+    if output or as_json:
+        records = map(outputs.with_output, inputs.records(), results)
+        _deliver(records, count, output, as_json, "predictions")
+    else:
+        for result in results:
+            click.echo(outputs.as_lines(result), nl=False)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--input", "input_file", required=True, metavar="FILE", help="- is standard input.")
+@click.option("--output", required=True, metavar="FILE.npy")
+@model_options
+@reporting
+def embed(
+    model: str,
+    input_file: str,
+    output: str,
+    columns: str | None,
+    pairs: tuple[str, ...],
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Write a vector for each row of a file."""
+    from nlpkit.cli import terminal
+    from nlpkit.engine import data, outputs
+    from nlpkit.engine.loading import load
+    from nlpkit.engine.model import TEXT
+
+    inputs = data.input_dataset(input_file, [TEXT], [], columns)
+    count = inputs.count()
+    loaded = load(model, **settings_from(pairs, flags))
+    chunks = terminal.counted(loaded.embed_chunks(inputs.rows()), count, len)
+    outputs.write_vectors(output, chunks, (count, loaded.dimension))
+    terminal.err.print(f"Wrote {count} vectors of {loaded.dimension} numbers to {output}")
+    if as_json:
+        print_json({"path": output, "rows": count, "dimension": loaded.dimension})
+
+
+@click.command()
+@click.argument("model")
+@click.option("--input", "input_file", required=True, metavar="FILE", help="- is standard input.")
+@click.option("--out", required=True, metavar="DIR", help="A new index, or one to add to.")
+@model_options
+@reporting
+def index(
+    model: str,
+    input_file: str,
+    out: str,
+    columns: str | None,
+    pairs: tuple[str, ...],
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Embed a collection once, for `nlpkit search`."""
+    from nlpkit.cli import terminal
+    from nlpkit.engine.index import Index
+
+    collection = Index(out, model, **settings_from(pairs, flags))
+    added = collection.add(input_file, columns, lambda c, total: terminal.counted(c, total, len))
+    terminal.err.print(f"Added {added} rows to {out}, which now has {len(collection)}")
+    if as_json:
+        print_json({"path": out, "added": added, "rows": len(collection)})
+
+
+@click.command()
+@click.argument("folder", metavar="DIR")
+@click.argument("queries", nargs=-1, metavar="[QUERY]...")
+@input_option
+@output_option
+@click.option("-k", "--top-k", "--k", "k", type=int, default=10, help="Results per query (10).")
+@click.option("--model", metavar="MODEL", help="Where the index's model is, if it has moved.")
+@model_options
+@reporting
+def search(
+    folder: str,
+    queries: tuple[str, ...],
+    input_file: str | None,
+    output: str | None,
+    k: int,
+    model: str | None,
+    columns: str | None,
+    pairs: tuple[str, ...],
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Find the indexed rows nearest to each QUERY, or to each row of a file."""
+    from nlpkit.cli import terminal
+    from nlpkit.engine import data, outputs
+    from nlpkit.engine.index import Index
+    from nlpkit.engine.model import TEXT
+
+    _check_sources(queries, input_file, output)
+    inputs = data.input_dataset(input_file or queries, [TEXT], [], columns)
+    count = inputs.count()
+    results = Index(folder, model, **settings_from(pairs, flags)).stream(inputs.rows(), k)
+    if output or as_json:
+        records = map(outputs.with_output, inputs.records(), results)
+        _deliver(records, count, output, as_json, "results")
+    else:
+        for (query,), hits in zip(inputs.rows(), results, strict=True):
+            terminal.show_hits(query, hits)
+
+
+def _check_sources(texts: tuple[str, ...], input_file: str | None, output: str | None) -> None:
+    from nlpkit.cli import terminal
+    from nlpkit.engine.outputs import refuse_overwriting
+
+    if bool(texts) == bool(input_file):
+        raise NlpkitError("Give either texts or --input FILE.")
+    refuse_overwriting(input_file, output)
+    for text in filter(os.path.isfile, texts):
+        terminal.err.print(f"{text} is read as a text. To read the file, use --input.")
+
+
+def _deliver(
+    records: Iterable[dict[str, Any]], count: int, output: str | None, as_json: bool, key: str
+) -> None:
+    from nlpkit.cli import terminal
+    from nlpkit.engine.outputs import write_records
+
+    if output:
+        write_records(output, terminal.counted(records, count))
+        terminal.err.print(f"Wrote {count} records to {output}")
+    if as_json:
+        print_json({"path": output} if output else {key: list(records)})
+
+
+COMMANDS = (predict, embed, index, search)

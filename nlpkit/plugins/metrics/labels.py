@@ -1,0 +1,40 @@
+"""Metrics for labels and labelled spans."""
+
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from nlpkit.core.metric import Metric
+from nlpkit.core.text import truth
+
+
+class Accuracy(Metric):
+    def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
+        predicted, wanted = _comparable(predictions, references)
+        return {"accuracy": fmean(p == w for p, w in zip(predicted, wanted, strict=True))}
+
+
+class F1(Metric):
+    def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
+        predicted, wanted = _comparable(predictions, references)
+        pairs = list(zip(predicted, wanted, strict=True))
+        if isinstance(wanted[0], frozenset):
+            found = sum(len(p & w) for p, w in pairs)
+            return {"f1": 2 * found / max(1, sum(len(p) + len(w) for p, w in pairs))}
+        hits, mentions = Counter(p for p, w in pairs if p == w), Counter(predicted + wanted)
+        classes = [True] if isinstance(wanted[0], bool) else list(mentions)
+        return {"f1": fmean(2 * hits[label] / max(1, mentions[label]) for label in classes)}
+
+
+def _comparable(*sides: Sequence[Any]) -> list[list[Any]]:
+    """Spans as sets, yes-or-no labels as booleans however they are spelled, the rest as text."""
+    values = [value for side in sides for value in side]
+    if all(isinstance(value, list) for value in values):
+        return [
+            [frozenset((s["start"], s["end"], s["label"]) for s in spans) for spans in side]
+            for side in sides
+        ]
+    if all(truth(value) is not None for value in values):
+        return [list(map(truth, side)) for side in sides]
+    return [[str(value).strip() for value in side] for side in sides]

@@ -1,0 +1,29 @@
+"""Spearman's rank correlation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.metric import Metric
+from nlpkit.core.tokens import Array
+
+
+class Spearman(Metric):
+    reads = "score"
+
+    def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
+        a, b = _centred_ranks(predictions), _centred_ranks(references)
+        spread = np.linalg.norm(a) * np.linalg.norm(b)
+        return {"spearman": float(a @ b / spread) if spread else 0.0}
+
+
+def _centred_ranks(values: Sequence[Any]) -> Array:
+    try:
+        numbers = np.array([float(value) for value in values])
+    except (TypeError, ValueError) as error:
+        raise NlpkitError(f"spearman needs numbers: {error}. Choose another --metric.") from error
+    _, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    ranks = (np.cumsum(counts) - (counts - 1) / 2)[which]
+    return np.asarray(ranks - ranks.mean())

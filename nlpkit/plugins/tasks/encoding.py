@@ -1,0 +1,99 @@
+"""What the tasks that read a text's states share: framing, batching and linear heads."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from nlpkit.core.backend import Tensor
+from nlpkit.core.settings import Settings
+from nlpkit.core.task import Task
+from nlpkit.core.tokens import Array, Tokens
+
+logger = logging.getLogger(__name__)
+
+# Beyond this a batch's activations leave the CPU's caches, and memory grows for nothing.
+_MOST_TOKENS = {"cpu": 2048, "gpu": 65536}
+
+
+class EncodingSettings(Settings):
+    max_length: Annotated[int, Field(ge=8)] | None = None
+
+
+@dataclass(frozen=True)
+class Framed:
+    """A text or a pair, between its special tokens."""
+
+    ids: tuple[int, ...]
+    second_from: int
+    """Where the second segment starts, or the length if there is none."""
+    cut: bool
+
+
+class EncodingTask(Task):
+    Settings: ClassVar[type[Settings]] = EncodingSettings
+    _has_reported_cuts = False
+
+    @property
+    def max_length(self) -> int:
+        limit = self.settings.max_length or self.facts.get("max_length")
+        return int(min(limit or self.backbone.max_positions, self.backbone.max_positions))
+
+    def frame(self, first: Sequence[int], second: Sequence[int] | None = None) -> Framed:
+        """Too long a pair loses the end of its longer text."""
+        start, end = self.tokenizer.special_id("start"), self.tokenizer.special_id("end")
+        if second is None:
+            ids = (start, *first[: self.max_length - 2], end)
+            return Framed(ids, len(ids), len(first) + 2 > self.max_length)
+        doubled = self.tokenizer.doubles_separator
+        room = self.max_length - 3 - doubled
+        half = (room + (len(first) > len(second))) // 2
+        kept = first[: max(room - len(second), half)]
+        ids = (start, *kept, *[end] * (1 + doubled), *second[: room - len(kept)], end)
+        one_segment = doubled or self.backbone.segment_count == 1
+        return Framed(
+            ids, len(ids) if one_segment else len(kept) + 2, len(first) + len(second) > room
+        )
+
+    def states(self, batch: Sequence[Framed]) -> tuple[Tensor, Tokens]:
+        tokens = Tokens.bidirectional([framed.ids for framed in batch])
+        second_from = np.repeat([framed.second_from for framed in batch], tokens.lengths)
+        tokens = replace(tokens, segments=(tokens.positions >= second_from).astype(np.int64))
+        return self.backbone.forward(tokens), tokens
+
+    def compute(
+        self,
+        inputs: Sequence[Framed],
+        batch_size: int,
+        per_batch: Callable[[list[Framed]], Sequence[Array] | Array],
+    ) -> list[Array]:
+        """One result per input, computed once per distinct input, in batches of like length."""
+        if not self._has_reported_cuts and any(framed.cut for framed in inputs):
+            self._has_reported_cuts = True
+            logger.warning("Texts longer than %d tokens are read only that far.", self.max_length)
+        results: dict[Framed, Array] = {}
+        pending = sorted(dict.fromkeys(inputs), key=lambda framed: -len(framed.ids))
+        for batch in _batches(pending, batch_size, _MOST_TOKENS[self.backend.device]):
+            results.update(zip(batch, per_batch(batch), strict=True))
+        return [results[framed] for framed in inputs]
+
+    def add_linear(self, name: str, outputs: int, inputs: int) -> None:
+        rng = np.random.default_rng(len(self.parameters))
+        self.add_parameter(f"{name}.weight", rng.normal(0, 0.02, (outputs, inputs)))
+        self.add_parameter(f"{name}.bias", np.zeros(outputs))
+
+    def linear(self, name: str, x: Tensor, activation: str | None = None) -> Tensor:
+        weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]
+        x = self.backend.dropout(x, self.backbone.dropout)
+        return self.backend.float32(self.backend.linear(x, weight, bias, activation))
+
+
+def _batches(longest_first: list[Framed], rows: int, tokens: int) -> Iterator[list[Framed]]:
+    start = 0
+    while start < len(longest_first):
+        size = max(1, min(rows, tokens // len(longest_first[start].ids)))
+        yield longest_first[start : start + size]
+        start += size

@@ -1,0 +1,59 @@
+"""How a published sentence-transformers folder says that texts become vectors."""
+
+from pathlib import Path
+from typing import Any
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.json_files import read_json
+
+_OLD_POOLING_FLAGS = {
+    "pooling_mode_cls_token": "cls",
+    "pooling_mode_max_tokens": "max",
+    "pooling_mode_mean_tokens": "mean",
+    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
+    "pooling_mode_weightedmean_tokens": "weightedmean",
+    "pooling_mode_lasttoken": "lasttoken",
+}
+_SUPPORTED = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+
+
+def read_recipe(folder: Path) -> dict[str, Any]:
+    """Facts for the task. A bare encoder has only a length limit."""
+
+    def optional(name: str) -> Any:
+        return read_json(folder / name) if (folder / name).exists() else {}
+
+    limit = optional("tokenizer_config.json").get("model_max_length")
+    if not (modules := optional("modules.json")):
+        return {"max_length": limit and min(int(limit), 2**31)}
+    kinds = [
+        module["type"].rpartition(".")[2]
+        if module["type"].startswith("sentence_transformers.")
+        else module["type"]
+        for module in modules
+    ]
+    if kinds not in _SUPPORTED:
+        raise NlpkitError(
+            f"{folder} has the modules {', '.join(kinds)}. nlpkit implements Transformer, then "
+            "Pooling, then an optional Normalize. Choose a model that has only those."
+        )
+    pooling = read_json(folder / modules[1]["path"] / "config.json")
+    modes = pooling.get("pooling_mode") or [
+        mode for flag, mode in _OLD_POOLING_FLAGS.items() if pooling.get(flag)
+    ]
+    modes = [modes] if isinstance(modes, str) else modes
+    if not modes or not set(modes) <= set(_OLD_POOLING_FLAGS.values()):
+        raise NlpkitError(f"{folder} asks for the pooling {modes}, which nlpkit doesn't implement.")
+    transformer = optional("sentence_bert_config.json")
+    model = optional("config_sentence_transformers.json")
+    limit = transformer.get("max_seq_length") or limit
+    return {
+        "pooling": modes,
+        "pools_prompt": pooling.get("include_prompt", True),
+        "normalize": "Normalize" in kinds,
+        "max_length": limit and min(int(limit), 2**31),
+        "lower_case": transformer.get("do_lower_case", False),
+        "prompts": model.get("prompts") or {},
+        "default_prompt": model.get("default_prompt_name"),
+        "truncate_dim": model.get("truncate_dim"),
+    }

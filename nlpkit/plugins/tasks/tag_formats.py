@@ -1,0 +1,101 @@
+"""Tagged text as people store it, and the spans that tags mark."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.task import LIST_SEPARATOR, Row
+from nlpkit.core.text import IDEOGRAPH
+
+_TAG = re.compile(r"O|[BIMESLU]([-_]\S+)?")
+_SAMPLE_LINES = 50
+
+
+def groups(tags: Sequence[str]) -> list[tuple[int, int, str]]:
+    """(first, past the last, label) for each span, in BIO, BMES, BIOES or BILOU.
+
+    A tag that continues nothing begins a span.
+    """
+    found: list[tuple[int, int, str]] = []
+    open_label = None
+    for n, tag in enumerate(tags):
+        part, label = (tag[0], tag[2:] or "span") if _TAG.fullmatch(tag) else ("I", tag)
+        if part in "IMEL" and label == open_label:
+            found[-1] = (found[-1][0], n + 1, label)
+        elif part != "O":
+            found.append((n, n + 1, label))
+        open_label = label if part in "BIM" else None
+    return found
+
+
+def span(text: str, start: int, end: int, label: str) -> dict[str, Any]:
+    """Without the white space that some tokenizers count as part of a word."""
+    inside = text[start:end]
+    start += len(inside) - len(inside.lstrip())
+    inside = inside.strip()
+    return {"text": inside, "label": label, "start": start, "end": start + len(inside)}
+
+
+def plain_text(cell: str) -> str:
+    return _join(cell.split(LIST_SEPARATOR))[0]
+
+
+def tagged_text(row: Row) -> tuple[str, list[dict[str, Any]]]:
+    """A row of tokens and tags, as text and its spans."""
+    cell, tags = row[0], row[1].replace(LIST_SEPARATOR, " ").split()
+    if bad := [tag for tag in tags if not _TAG.fullmatch(tag)]:
+        raise NlpkitError(f"{bad[0][:30]!r} is not a tag such as O, B-PER or I-PER")
+    if LIST_SEPARATOR in cell:
+        tokens = cell.split(LIST_SEPARATOR)
+    else:
+        tokens = list(cell) if len(cell) == len(tags) else cell.split()
+    if len(tokens) != len(tags):
+        raise NlpkitError(f"there are {len(tokens)} tokens and {len(tags)} tags")
+    text, starts = _join(tokens)
+    return text, [
+        span(text, starts[first], starts[past - 1] + len(tokens[past - 1]), label)
+        for first, past, label in groups(tags)
+    ]
+
+
+def _join(tokens: Sequence[str]) -> tuple[str, list[int]]:
+    """The text, and where each token starts. Only words that aren't Chinese get a space between."""
+    spaced = any(len(token) > 1 for token in tokens)
+    parts, starts, length = [], [], 0
+    for before, token in zip(["", *tokens], tokens, strict=False):
+        gap = " " if spaced and before and not IDEOGRAPH.search(before[-1:] + token[:1]) else ""
+        starts.append(length + len(gap))
+        parts.append(gap + token)
+        length += len(parts[-1])
+    return "".join(parts), starts
+
+
+def token_a_line(lines: Iterable[str]) -> dict[int, Row] | None:
+    """CoNLL's layout: a token first and its tag last, with a blank line after each sentence."""
+    lines = iter(lines)
+    sample = list(islice(lines, _SAMPLE_LINES))
+    fields = [line.split() for line in sample if line.strip()]
+    one_tag = [f for f in fields if _TAG.fullmatch(f[-1]) and not (f[2:] and _ends_in_tags(f))]
+    if 2 * len(one_tag) <= len(fields) or any(LIST_SEPARATOR in line for line in sample):
+        return None
+    sentences: dict[int, list[tuple[str, str]]] = {}
+    first_line = None
+    for n, line in enumerate(chain(sample, lines), 1):
+        if not line.strip() or line.startswith("-DOCSTART-"):
+            first_line = None
+        else:
+            first_line = first_line or n
+            # A line that starts with a space tags a space.
+            token = " " if line[0].isspace() and not line.split()[1:] else line.split()[0]
+            sentences.setdefault(first_line, []).append((token, line.split()[-1]))
+    return {
+        n: tuple(map(LIST_SEPARATOR.join, zip(*pairs, strict=True)))
+        for n, pairs in sentences.items()
+    }
+
+
+def _ends_in_tags(fields: list[str]) -> bool:
+    """Whether these are a sentence's tags. CoNLL-2003's lines also end in two: a chunk's first."""
+    return len(fields) != 4 and bool(_TAG.fullmatch(fields[-2]))
