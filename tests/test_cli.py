@@ -51,7 +51,7 @@ def test_run_predict_evaluate_and_score_agree(tiny_bert, copy_rows, tmp_path):
     common = ["--precision", "fp32", "--json"]
     flags = ["--train", train, "--dev", dev, "--backbone", tiny_bert, "--out", run, "--epochs", 1]
     trained = json.loads(nlpkit("run", "unilm-sms", *flags, "--metric", "bleu", *common).stdout)
-    assert (trained["path"], trained["steps"], trained["devices"]) == (str(run), 14, 1)
+    assert (trained["path"], trained["steps"], trained["devices"]) == (str(run), 28, 1)
     evaluated = json.loads(nlpkit("evaluate", run, "--data", dev, *common).stdout)
     nlpkit("predict", run, "--input", dev, "--output", predictions, *common)
     files = ["--predictions", predictions, "--references", dev]

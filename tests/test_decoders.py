@@ -176,3 +176,9 @@ def test_banned_tokens_never_appear(name, backend):
     step = FunctionStep(backend, lambda *_: [-1.0, -9.0, -30.0, -2.0], [[1]], 5)
     step.banned_ids = [0, 3]
     assert decode(name, step) == [[[1] * 5]]
+
+
+def test_ngrams_of_the_source_may_repeat(backend):
+    step = FunctionStep(backend, lambda *_: [0.0, -1.0, -9.0, -2.0], [[0, 0], [3]], 4)
+    outputs = decode("greedy", step, no_repeat_ngram=2, repeat_source=True)
+    assert outputs == [[[0, 0, 0, 0]], [[0, 0, 1, 0]]]

@@ -81,7 +81,8 @@ class Index:
                 vectors.load(self.path / _VECTORS)
             first = len(vectors)
             for chunk in track(self.model.embed_chunks(dataset.rows(), "document"), count):
-                vectors.add(np.arange(len(vectors), len(vectors) + len(chunk)), chunk)
+                # Adding on several threads leaves some rows unreachable in the graph.
+                vectors.add(np.arange(len(chunk)) + len(vectors), chunk, threads=1)
             rows = (
                 (n, text, json.dumps(record, ensure_ascii=False))
                 for n, ((text,), record) in enumerate(

@@ -44,7 +44,7 @@ class Beam(Decoder):
         scores = step.start()
         while True:
             scores = ops.log_softmax(scores)
-            scores = apply_rules(scores, outputs, step.limits[owners], step, self.settings)
+            scores = apply_rules(scores, outputs, owners, step, self.settings)
             # Twice the width, so that enough candidates are left even if every beam ends.
             gains, tokens = ops.top_k(scores, min(2 * beams, scores.shape[1]))
             candidates = totals[:, None] + gains

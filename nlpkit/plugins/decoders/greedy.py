@@ -20,7 +20,7 @@ class Greedy(Decoder):
         scores = step.start()
         while True:
             limits = step.limits[owners]
-            scores = apply_rules(scores, outputs, limits, step, self.settings)
+            scores = apply_rules(scores, outputs, owners, step, self.settings)
             outputs = np.hstack([outputs, step.backend.top_k(scores, 1)[1]])
             ended = running & ((outputs[:, -1] == step.end_id) | (outputs.shape[1] >= limits))
             for row in np.flatnonzero(ended):

@@ -1,5 +1,7 @@
 """Rules that every decoder applies to the scores before it chooses."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import NonNegativeInt, PositiveFloat
@@ -15,14 +17,15 @@ class RuleSettings(Settings):
     min_length: NonNegativeInt = 0
     repetition_penalty: PositiveFloat = 1.0
     no_repeat_ngram: NonNegativeInt = 0
+    repeat_source: bool = False
     forced_first_id: NonNegativeInt | None = None
     forced_last_id: NonNegativeInt | None = None
 
 
 def apply_rules(
-    scores: Tensor, outputs: Array, limits: Array, step: Step, rules: RuleSettings
+    scores: Tensor, outputs: Array, owners: Array, step: Step, rules: RuleSettings
 ) -> Tensor:
-    """`outputs` is [rows, generated so far], and `limits` has a value for each of those rows."""
+    """`outputs` is [rows, generated so far], and `owners` has each row's source."""
     ops = step.backend
     row_count, vocabulary = scores.shape
     rows, length = np.arange(row_count), outputs.shape[1]
@@ -40,8 +43,10 @@ def apply_rules(
     banned = (rows[:, None] * vocabulary + np.array(banned_ids, dtype=np.int64)).ravel()
     n = rules.no_repeat_ngram
     if 0 < n <= history.shape[1]:
-        beginnings = sliding_window_view(history, n, axis=1)[:, :, :-1]
-        repeats = (beginnings == history[:, None, history.shape[1] - n + 1 :]).all(axis=2)
+        ngrams = sliding_window_view(history, n, axis=1)
+        repeats = (ngrams[:, :, :-1] == history[:, None, history.shape[1] - n + 1 :]).all(axis=2)
+        for row, at in np.argwhere(repeats) if rules.repeat_source else ():
+            repeats[row, at] = not _occurs(ngrams[row, at], step.sources[owners[row]])
         banned = np.union1d(banned, history_cells[:, n - 1 :][repeats])
     if len(banned):
         cells = ops.put(cells, banned, ops.tensor(np.full((len(banned), 1), -np.inf, np.float32)))
@@ -49,7 +54,12 @@ def apply_rules(
     scores = cells.reshape([row_count, vocabulary])
     if length == 0:
         scores = _force(scores, rows, rules.forced_first_id, step)
-    return _force(scores, rows[limits == length + 1], rules.forced_last_id, step)
+    return _force(scores, rows[step.limits[owners] == length + 1], rules.forced_last_id, step)
+
+
+def _occurs(ngram: Array, source: Sequence[int]) -> bool:
+    fits = len(ngram) <= len(source)
+    return fits and bool((sliding_window_view(source, len(ngram)) == ngram).all(axis=1).any())
 
 
 def _force(scores: Tensor, rows: Array, token_id: int | None, step: Step) -> Tensor:

@@ -40,7 +40,7 @@ class Sampling(Decoder):
         totals, keys = np.zeros(len(owners)), np.zeros(len(owners))
         scores = step.start()
         while True:
-            scores = apply_rules(scores, outputs, step.limits[owners], step, self.settings)
+            scores = apply_rules(scores, outputs, owners, step, self.settings)
             gains, tokens = self._distribution(scores, step)
             candidates = totals[:, None] + gains
             noise = np.stack([rngs[source].gumbel(size=gains.shape[1]) for source in owners])
