@@ -126,7 +126,7 @@ def test_losses(loss, third, peer, lively_bert, backend):
 
     rows = list(zip(A, B, *([map(str, third)] if third else []), strict=True))
     task = make_task(
-        "sentence-transformer", lively_bert, backend, "pretrained", rows=rows, loss=loss
+        "sentence-transformer", lively_bert, backend, "pretrained", rows=rows, loss=loss, scale=20
     )
     with backend.inference():
         ours = backend.numpy(task.loss(task.encode(rows), np.random.default_rng(0))) / len(rows)

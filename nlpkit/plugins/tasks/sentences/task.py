@@ -33,7 +33,7 @@ class SentenceSettings(EncodingSettings):
     prompt: str | None = None
     prompt_name: str | None = None
     loss: Literal["auto", "classifier", "cosent", "in-batch"] = Field("auto", frozen=True)
-    scale: PositiveFloat = Field(20.0, frozen=True)
+    scale: PositiveFloat | None = Field(None, frozen=True)
 
 
 class SentenceTransformer(EncodingTask, EmbeddingTask):
@@ -105,7 +105,8 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
         ]
 
     def loss(self, examples: Sequence[Example], rng: np.random.Generator) -> Tensor:
-        ops, count, scale = self.backend, len(examples), self.settings.scale
+        ops, count = self.backend, len(examples)
+        scale = self.settings.scale or (10.0 if self.facts["loss"] == "cosent" else 20.0)
         rows, values = zip(*(example.data for example in examples), strict=True)
         texts = list(chain.from_iterable(zip(*rows, strict=True)))
         by_length = np.argsort([len(text.ids) for text in texts], kind="stable")
