@@ -144,6 +144,9 @@ TAGGED = {
     "unspaced.csv": "去北京,O B-LOC E-LOC\n沪,S-LOC\n",
     "lines.bmes": "去 O\n北 B-LOC\n京 E-LOC\n\n\n沪 S-LOC",
     "lines.txt": "-DOCSTART- O\n\n去\tv\tO\r\n北\tn\tB-LOC\r\n京\tn\tI-LOC\r\n\r\n沪\tn\tB-LOC\r\n",
+    "lines.csv": "word,tag\n去,O\n北,B-LOC\n京,I-LOC\n,\n沪,B-LOC\n",
+    "numbered.conll": "# first\n1 去 O\n2 北 B-LOC\n3 京 I-LOC\n\n1 沪 B-LOC\n",
+    "chunks.conll": "去 B-VP O\n北 B-NP B-LOC\n京 I-NP I-LOC\n\n沪 B-NP B-LOC\n",
     "lists.jsonl": json.dumps({"tokens": ["去", "北京"], "tags": ["O", "B-LOC"]})
     + "\n"
     + json.dumps({"tokens": ["沪"], "tags": ["I-LOC"]}),
@@ -206,3 +209,19 @@ def test_the_backends_train_alike(task, tiny_bert, tmp_path):
         for name in ("torch", "paddle")
     )
     assert np.isclose(on_torch, on_paddle, rtol=1e-4)
+
+
+def test_sentences_of_one_length_are_not_taken_for_tokens(tmp_path):
+    (tmp_path / "a.csv").write_text("我去北京,O O B-LOC I-LOC\n他在上海,O O B-LOC I-LOC\n", "utf-8")
+    assert [text for text, _ in labelled_rows(tmp_path / "a.csv", Tag)] == ["我去北京", "他在上海"]
+
+
+def test_fine_tuning_a_published_classifier_keeps_its_labels(transformers, tmp_path):
+    published = save_tiny_bert(tmp_path / "published")
+    config = transformers.BertConfig(**TINY, id2label={0: "pos", 1: "neg"})
+    model = transformers.BertForSequenceClassification(config)
+    model.classifier.bias.data[0] = 6
+    model.save_pretrained(published)
+    rows = [(text, ("pos", "neg")[n % 2]) for n, text in enumerate(texts(20))]
+    result = nlpkit.run("classify", rows, backbone=published, out=tmp_path / "run", max_steps=1)
+    assert nlpkit.load(result.path).predict("你好")["probabilities"]["pos"] > 0.99

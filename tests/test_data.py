@@ -142,9 +142,11 @@ def inputs(folder, name, content):
         ("a.csv", "序号,短信\n1,天地\n2,你好", ["天地", "你好"]),
         ("a.csv", "a1,天地\na2,你好", ["天地", "你好"]),
         ("a.csv", "短信内容\n天地\n你好", ["天地", "你好"]),
+        ("a.csv", "花呗还款时间\n怎么办卡", ["花呗还款时间", "怎么办卡"]),
+        ("a.csv", "How do I pay\nWhere?", ["How do I pay", "Where?"]),
         ("a.csv", "message\n天地\n" + "好" * 200_000, ["天地", "好" * 200_000]),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_inputs(name, content, texts, tmp_path):
     assert [text for (text,) in inputs(tmp_path, name, content).rows()] == texts
@@ -174,6 +176,11 @@ def test_a_documents_metadata_is_not_taken_for_its_target(tmp_path):
     ("content", "expected"),
     [
         ("qid\tlabel\ttext_a\ttext_b\n7\t1\t甲\t乙\n", [("甲", "乙", "1")]),
+        (
+            "review\tmood\n" + "nice\tgood\nawful\tbad\n" * 4,
+            [("nice", "good"), ("awful", "bad")] * 4,
+        ),
+        ("query\ttitle\tlabel\n甲\t乙\t1\n", [("甲", "乙", "1")]),
         ("label\ttext_a\n007\t甲\n", [("甲", "007")]),
         ("to label\t甲\tno\n" * 5, [("甲", "no")] * 5),
         ("甲\t乙\t好\n", [("甲", "乙", "好")]),

@@ -118,3 +118,10 @@ def test_entity_f1_needs_both_ends_and_the_label():
 def test_what_is_not_text_is_refused(prediction):
     with pytest.raises(NlpkitError, match="can't score prediction 1"):
         score("rouge", [prediction], ["a"])
+
+
+def test_sides_that_cannot_be_compared_are_pointed_out(caplog):
+    with pytest.raises(NlpkitError, match="Spans can't be compared"):
+        score("f1", [[]], ["O O"])
+    assert score("accuracy", ["pos"], ["1"]) == {"accuracy": 0}
+    assert "same names" in caplog.text

@@ -255,3 +255,21 @@ def test_any_run_folder_embeds(copiers):
     vectors = nlpkit.load(copiers["ernie-gen"], precision="fp32").embed(["你好", "学习好", "你好"])
     assert vectors.shape == (3, 32)
     assert (vectors[0] == vectors[2]).all() and (vectors[0] != vectors[1]).any()
+
+
+def test_a_run_passes_its_way_of_embedding_to_the_next(lively_bert, tmp_path):
+    rows, still = topical_rows(20, 0), {"max_steps": 1, "lr": 1e-9}
+    chosen = {"pooling": "cls", "normalize": True, "prompt": "天"}
+    nlpkit.run(
+        "sentence-transformer", rows, backbone=lively_bert, out=tmp_path / "a", **still | chosen
+    )
+    nlpkit.run("sentence-transformer", rows, backbone=tmp_path / "a", out=tmp_path / "b", **still)
+    expected = nlpkit.load(lively_bert, precision="fp32", **chosen).embed(A)
+    np.testing.assert_allclose(
+        nlpkit.load(tmp_path / "b", precision="fp32").embed(A), expected, atol=1e-5
+    )
+
+
+def test_a_dict_is_not_read_as_its_keys(lively_bert):
+    with pytest.raises(NlpkitError, match="list of rows"):
+        nlpkit.load(lively_bert).embed({"text": A})

@@ -135,6 +135,11 @@ class Task(ABC):
         """Facts from the training rows, found before the task is built."""
         return {}
 
+    @classmethod
+    def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
+        """The state to start training from, given the backbone's and the facts from `study`."""
+        return TaskState(earlier.weights, earlier.facts | facts)
+
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[Example]: ...
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -106,10 +106,8 @@ def labelled_rows(data: Data, task: type[Task], choice: ColumnChoice = None) -> 
             choice = range(1, len(task.columns) + 1)
         else:
             table = read_table(file, known_names(task.columns, choice))
-    elif hasattr(data, "keys"):
-        raise NlpkitError("Give data as a path or a list of rows, not as a table of columns.")
     else:
-        items = list(data)
+        items = list(iterate_rows(data))
         table = table_of("The data", items, "row")
         if items and isinstance(items[0], list | tuple) and len(items[0]) <= len(task.columns):
             choice = choice or range(1, len(items[0]) + 1)
@@ -132,13 +130,19 @@ def input_dataset(
     """Rows of `columns`, none of them optional. For one column, a .txt is one text a line."""
     columns = [Column(column.name, column.aliases, takes=column.takes) for column in columns]
     if not isinstance(data, str | Path):
-        return Dataset(table_of("The input", data, "row"), columns, choice, others)
+        return Dataset(table_of("The input", iterate_rows(data), "row"), columns, choice, others)
     file = TextFile(data)
     if len(columns) == 1 and file.suffix == ".txt" and not choice:
         return Dataset(line_table(file), columns)
     return Dataset(
         read_table(file, known_names([*columns, *others], choice)), columns, choice, others
     )
+
+
+def iterate_rows(data: Iterable[Any]) -> Iterator[Any]:
+    if isinstance(data, Mapping) or hasattr(data, "columns"):
+        raise NlpkitError("Give a list of rows. A dict or a DataFrame would be read as its keys.")
+    return iter(data)
 
 
 def as_row(cells: Sequence[Any], columns: Sequence[Column]) -> Row:

@@ -15,9 +15,9 @@ ColumnChoice: TypeAlias = str | int | Sequence[str | int] | None
 
 _ID_NAMES = {"id", "index", "idx", "no", "qid", "unnamed:_0", "序号", "编号"}
 _ID = re.compile(r"[A-Za-z]{0,8}[-_]?[0-9]+|[0-9a-f-]{16,}")
-_LATIN_NAME = re.compile(r"[A-Za-z_][A-Za-z_ ]{0,29}[0-9]?")
+_LATIN_NAME = re.compile(r"[A-Za-z_]{1,20}( [A-Za-z_]{1,12})?[0-9]?")
 _CHINESE_NAME = re.compile(
-    r"\w{0,4}(短信|内容|文本|正文|原文|标题|摘要|问题|句子|结果|标签|类别|分类|分数|备注|日期|时间)\w?"
+    r"\w{0,2}(评论|情感|问句|相似问|短信|内容|文本|正文|原文|标题|摘要|问题|句子|结果|标签|类别|分类|分数|备注|日期|时间)\w?"
 )
 _MOST_TITLE_ROWS = 10
 
@@ -47,14 +47,17 @@ def header_row(rows: Sequence[list[str]], known: Collection[str]) -> int | None:
     row, rest = rows[first], rows[first + 1 : first + 200]
     numbered = len(row) > 1 and not row[0].strip().isdigit() and all(r[0].isdigit() for r in rest)
     names_only = _all_names(row) and not any(map(_all_names, rest))
-    return first if rest and (names_only or (numbered and _is_short(row, rest, known))) else None
+    # Below the header, a column of labels repeats a few values, none of them its name.
+    columns = [set(cells) for cells in zip(*rest, strict=False)] if len(row) > 1 else []
+    labelled = any(4 * len(values) <= len(rest) for values in columns)
+    has_number = any(re.fullmatch(r"[-0-9.]+", cell.strip()) for cell in row)
+    stands_out = (numbered or labelled) and not has_number and _is_short(row, rest, known)
+    return first if rest and (names_only or stands_out) else None
 
 
 def _is_short(row: list[str], below: Sequence[list[str]], known: Collection[str]) -> bool:
     """Whether the cells could be names. A label such as "no" recurs below; a name doesn't."""
-    recurs = any(
-        a.strip() and a == b for other in below[:50] for a, b in zip(row, other, strict=False)
-    )
+    recurs = any(a.strip() and a == b for other in below for a, b in zip(row, other, strict=False))
     return not recurs and all(
         len(c) <= 12 or key(c) in known or _LATIN_NAME.fullmatch(c) for c in row
     )
@@ -110,9 +113,11 @@ class Sample:
             wanted, unnamed = fitting[min(count, len(columns))], iter(free)
             located = {c: named[c] if c in named else next(unnamed) for c in [*wanted, *named]}
         located = {column: located[column] for column in columns if column in located}
-        if free and len(self.rows[0]) > 1:
+        if free and (header or len(self.rows[0]) > 1):
             reading = (f"{self._label(i)} as the {column.name}" for column, i in located.items())
-            logger.info("%s: reading %s. --columns changes this.", self.name, ", ".join(reading))
+            unread = (f"not {self._label(i)}" for i in free if i not in located.values())
+            parts = [*reading, *unread]
+            logger.info("%s: reading %s. --columns changes this.", self.name, ", ".join(parts))
         return located
 
     def _content(self, needed: int) -> list[int]:
@@ -132,7 +137,7 @@ class Sample:
         return indices[skips:]
 
     def _label(self, index: int) -> str:
-        return repr(self.header[index]) if self.header else f"column {index + 1}"
+        return f"the column headed {self.header[index]!r}" if self.header else f"column {index + 1}"
 
     def _error(self, problem: str, columns: Sequence[Column]) -> NlpkitError:
         first_row = self.header or [str(cell)[:30] for cell in self.rows[0]]

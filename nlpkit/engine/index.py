@@ -47,8 +47,16 @@ class Index:
         if about is None and self._holds_something_else():
             raise NlpkitError(f"{path} already holds something. Choose another --out.")
         if not isinstance(model, Model):
-            stored = about or {"settings": {}}
+            stored: dict[str, Any] = about or {"settings": {}}
             given = {key: value for key, value in settings.items() if value is not None}
+            if (
+                not model
+                and Path(stored["model"]).is_absolute()
+                and not Path(stored["model"]).exists()
+            ):
+                raise NlpkitError(
+                    f"The index's model {stored['model']} has moved. Give it with --model."
+                )
             model = load(model or stored["model"], **stored["settings"] | given)
         self.model = model
         changed = model.embedder.settings.model_dump(by_alias=True, exclude_defaults=True)
@@ -84,7 +92,7 @@ class Index:
                 # Adding on several threads leaves some rows unreachable in the graph.
                 vectors.add(np.arange(len(chunk)) + len(vectors), chunk, threads=1)
             rows = (
-                (n, text, json.dumps(record, ensure_ascii=False))
+                (n, text, json.dumps(record, ensure_ascii=False, default=str))
                 for n, ((text,), record) in enumerate(
                     zip(dataset.rows(), dataset.records(), strict=True), first
                 )

@@ -1,7 +1,6 @@
 """Build a model: from a run folder, from a published model, or to be trained."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,10 +73,9 @@ def prepare_task(
         checkpoint = read_checkpoint(folder)
         state = kind.adopt(checkpoint, folder)
     tokenizer = tokenizer_kind.fit(folder, (text for row in rows for text in row))
-    facts = state.facts | kind.study(rows, tokenizer, choices.task_settings)
+    state = kind.inherit(state, kind.study(rows, tokenizer, choices.task_settings))
     shape = {"layers": recipe.layers, "dropout": recipe.dropout}
     backbone = _backbone(checkpoint, tokenizer, kind, backend, **shape)
-    state = replace(state, facts=facts, trained=False)
     return kind(choices.task_settings, backbone, tokenizer, choices.decoder, state)
 
 

@@ -13,10 +13,10 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.core.task import LIST_SEPARATOR, Column, EmbeddingTask, Row, Task, TaskState
 from nlpkit.core.tokens import Array
-from nlpkit.engine.data import Data, Dataset, as_row, input_dataset, labelled_rows
+from nlpkit.engine.data import Data, Dataset, as_row, input_dataset, iterate_rows, labelled_rows
 from nlpkit.engine.headers import ColumnChoice
-from nlpkit.engine.scoring import apply_metrics
-from nlpkit.engine.settings import Choices
+from nlpkit.engine.scoring import apply_metrics, metric_inputs
+from nlpkit.engine.settings import Choices, flatten, pick
 
 TEXT = Column("text", ("sentence", "query", "title", "content", "input", "文本", "标题", "内容"))
 
@@ -87,7 +87,8 @@ class Model:
         if isinstance(task, EmbeddingTask):
             return task
         kind: type[EmbeddingTask] = registry().load("task", registry().data["embedder"])
-        return kind(kind.Settings(), task.backbone, task.tokenizer, None, TaskState())
+        settings = pick(kind.Settings, flatten([task.settings]))
+        return kind(settings, task.backbone, task.tokenizer, None, TaskState())
 
     def evaluate(self, data: Data, columns: ColumnChoice = None) -> Evaluation:
         """Score a file, or rows of inputs and reference."""
@@ -100,6 +101,8 @@ class Model:
                 f"The model reads {len(self.task.input_columns)} texts a row, and the data to "
                 f"score has {len(inputs[0])}. Check its columns, or pass --columns."
             )
+        for name, metric in self.choices.metrics.items():
+            metric_inputs(name, metric, references, "reference")
         return inputs, references
 
     def evaluate_rows(self, rows: list[Row], calibrate: bool = False) -> Evaluation:
@@ -135,6 +138,6 @@ def _chunks(inputs: Iterable[Any], columns: Sequence[Column]) -> Iterator[list[R
         except NlpkitError as error:
             raise NlpkitError(f"Input {n}: {error}.") from error
 
-    rows = (checked(n, value) for n, value in enumerate(inputs, 1))
+    rows = (checked(n, value) for n, value in enumerate(iterate_rows(inputs), 1))
     while chunk := list(islice(rows, _CHUNK_ROWS)):
         yield chunk

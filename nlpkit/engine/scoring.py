@@ -44,8 +44,8 @@ def apply_metrics(
     merits = []
     for name, metric in metrics.items():
         found = metric.compute(
-            _field(name, metric, predictions, "prediction"),
-            _field(name, metric, references, "reference"),
+            metric_inputs(name, metric, predictions, "prediction"),
+            metric_inputs(name, metric, references, "reference"),
         )
         merits.append(fmean(found.values()) * (1 if metric.higher_is_better else -1))
         prefix = f"{name}/" if scores.keys() & found.keys() else ""
@@ -53,7 +53,7 @@ def apply_metrics(
     return scores, merits[0]
 
 
-def _field(name: str, metric: Metric, items: Sequence[Any], side: str) -> list[Any]:
+def metric_inputs(name: str, metric: Metric, items: Sequence[Any], side: str) -> list[Any]:
     values = [item.get(metric.reads) if isinstance(item, dict) else item for item in items]
     for n, value in enumerate(values):
         if value is None or not isinstance(value, metric.takes):

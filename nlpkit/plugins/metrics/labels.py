@@ -1,12 +1,16 @@
 """Metrics for labels and labelled spans."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.core.text import truth
+
+logger = logging.getLogger(__name__)
 
 
 class Accuracy(Metric):
@@ -35,6 +39,16 @@ def _comparable(*sides: Sequence[Any]) -> list[list[Any]]:
             [frozenset((s["start"], s["end"], s["label"]) for s in spans) for spans in side]
             for side in sides
         ]
+    if any(isinstance(value, list) for value in values):
+        raise NlpkitError("Spans can't be compared with tags or labels. Use `nlpkit evaluate`.")
     if all(truth(value) is not None for value in values):
         return [list(map(truth, side)) for side in sides]
-    return [[str(value).strip() for value in side] for side in sides]
+    predicted, wanted = ([str(value).strip() for value in side] for side in sides)
+    if set(predicted).isdisjoint(wanted):
+        logger.warning(
+            "No predicted label, such as %.30r, is among the references, such as %.30r. "
+            "Check that both use the same names.",
+            predicted[0],
+            wanted[0],
+        )
+    return [predicted, wanted]

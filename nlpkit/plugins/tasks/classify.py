@@ -27,9 +27,23 @@ class Classify(EncodingTask):
     columns = (
         Column(
             "text",
-            ("text_a", "sentence", "sentence1", "premise", "query", "content", "title", "文本"),
+            (
+                "text_a",
+                "sentence1",
+                "premise",
+                "query",
+                "question",
+                "sentence",
+                "content",
+                "title",
+                "文本",
+            ),
         ),
-        Column("text_b", ("sentence2", "hypothesis", "passage", "document"), optional=True),
+        Column(
+            "text_b",
+            ("sentence2", "hypothesis", "passage", "document", "title", "sentence"),
+            optional=True,
+        ),
         Column(
             "label", ("category", "class", "target", "标签", "类别"), takes=(str, int, bool, float)
         ),

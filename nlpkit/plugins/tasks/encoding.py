@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from nlpkit.core.backend import Tensor
 from nlpkit.core.settings import Settings
-from nlpkit.core.task import Task
+from nlpkit.core.task import Task, TaskState
 from nlpkit.core.tokens import Array, Tokens
 
 logger = logging.getLogger(__name__)
@@ -36,6 +36,15 @@ class Framed:
 class EncodingTask(Task):
     Settings: ClassVar[type[Settings]] = EncodingSettings
     _has_reported_cuts = False
+
+    @classmethod
+    def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
+        """A classifier is kept, with its order of labels, only if the labels are the same."""
+        labels = earlier.facts.get("labels")
+        if labels and sorted(labels) == sorted(facts.get("labels", ())):
+            return super().inherit(earlier, facts | {"labels": labels})
+        weights = {k: v for k, v in earlier.weights.items() if not k.startswith("classifier.")}
+        return super().inherit(replace(earlier, weights=weights), facts)
 
     @property
     def max_length(self) -> int:

@@ -70,7 +70,7 @@ class Tag(EncodingTask):
                 first = bisect_right(offsets, found["start"], key=lambda offset: offset[1])
                 past = bisect_left(offsets, found["end"], key=lambda offset: offset[0])
                 labels[first:past] = self.labels.index(f"I-{found['label']}")
-                labels[first : min(first + 1, past)] -= 1
+                labels[first : min(first + 1, past)] = self.labels.index(f"B-{found['label']}")
             for window, _ in self._windows(len(ids)):
                 framed, size = self.frame(ids[window]), len(ids[window])
                 examples.append(Example((framed, labels[window]), size + 2, weight=size))

@@ -1,6 +1,8 @@
 """Tagged text as people store it, and the spans that tags mark."""
 
+import csv
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -10,7 +12,7 @@ from nlpkit.core.task import LIST_SEPARATOR, Row
 from nlpkit.core.text import IDEOGRAPH
 
 _TAG = re.compile(r"O|[BIMESLU]([-_]\S+)?")
-_SAMPLE_LINES = 50
+_SAMPLE_LINES = 500
 
 
 def groups(tags: Sequence[str]) -> list[tuple[int, int, str]]:
@@ -76,26 +78,35 @@ def token_a_line(lines: Iterable[str]) -> dict[int, Row] | None:
     """CoNLL's layout: a token first and its tag last, with a blank line after each sentence."""
     lines = iter(lines)
     sample = list(islice(lines, _SAMPLE_LINES))
-    fields = [line.split() for line in sample if line.strip()]
-    one_tag = [f for f in fields if _TAG.fullmatch(f[-1]) and not (f[2:] and _ends_in_tags(f))]
-    if 2 * len(one_tag) <= len(fields) or any(LIST_SEPARATOR in line for line in sample):
+    filled = [fields for fields in map(_fields, sample) if fields]
+    tagged = [fields for fields in filled if fields[1:] and _TAG.fullmatch(fields[-1])]
+    if not tagged or any(LIST_SEPARATOR in line for line in sample):
         return None
+    # Lines that hold whole sentences vary in their number of tags, and have no gaps between.
+    [(width, count)] = Counter(map(len, tagged)).most_common(1)
+    has_gaps = not all(map(_fields, sample[:-1]))
+    if count < 0.6 * len(filled) or not (has_gaps or width == 2):
+        return None
+    numbered = width > 2 and all(f[0].isdigit() for f in tagged if len(f) == width)
+
     sentences: dict[int, list[tuple[str, str]]] = {}
     first_line = None
-    for n, line in enumerate(chain(sample, lines), 1):
-        if not line.strip() or line.startswith("-DOCSTART-"):
+    for n, fields in enumerate(map(_fields, chain(sample, lines)), 1):
+        if not fields or fields[0] == "-DOCSTART-":
             first_line = None
-        else:
+        elif _TAG.fullmatch(fields[-1]) or not (n == 1 or fields[0].startswith("#")):
             first_line = first_line or n
-            # A line that starts with a space tags a space.
-            token = " " if line[0].isspace() and not line.split()[1:] else line.split()[0]
-            sentences.setdefault(first_line, []).append((token, line.split()[-1]))
+            # A tag alone on its line tags a space.
+            token = fields[numbered] if fields[1:] else " "
+            sentences.setdefault(first_line, []).append((token, fields[-1]))
     return {
         n: tuple(map(LIST_SEPARATOR.join, zip(*pairs, strict=True)))
         for n, pairs in sentences.items()
     }
 
 
-def _ends_in_tags(fields: list[str]) -> bool:
-    """Whether these are a sentence's tags. CoNLL-2003's lines also end in two: a chunk's first."""
-    return len(fields) != 4 and bool(_TAG.fullmatch(fields[-2]))
+def _fields(line: str) -> list[str]:
+    fields = line.split()
+    if len(fields) == 1 and "," in line:
+        return [field for field in next(csv.reader(fields)) if field]
+    return fields

@@ -79,11 +79,14 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
 
     def build(self) -> None:
         settings, facts = self.settings, self.facts
-        self._modes = [settings.pooling] if settings.pooling else facts.get("pooling", ["mean"])
-        self._normalize = (
-            facts.get("normalize") if settings.normalize is None else settings.normalize
+        # As facts, these outlast the settings when the run becomes another's backbone.
+        facts["pooling"] = (
+            [settings.pooling] if settings.pooling else facts.get("pooling", ["mean"])
         )
-        width = self.backbone.width * len(self._modes)
+        for name in ("normalize", "max_length", "prompt", "prompt_name"):
+            if getattr(settings, name) is not None:
+                facts[name] = getattr(settings, name)
+        width = self.backbone.width * len(facts["pooling"])
         self.dimension = min(facts.get("truncate_dim") or width, width)
         if facts.get("classes"):
             self.add_linear("classifier", len(facts["classes"]), 3 * width)
@@ -129,7 +132,7 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
 
         def vectors(batch: list[Framed]) -> Array:
             pooled = self._pool(batch, prompt)
-            pooled = unit_length(self.backend, pooled) if self._normalize else pooled
+            pooled = unit_length(self.backend, pooled) if self.facts.get("normalize") else pooled
             return self.backend.numpy(pooled)[:, : self.dimension]
 
         return np.stack(self.compute(self._frame(texts, prompt), batch_size, vectors))
@@ -167,10 +170,12 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
         }
 
     def _prompt(self, role: str | None) -> str:
-        if self.settings.prompt is not None:
-            return str(self.settings.prompt)
+        if role and role not in _PROMPT_NAMES:
+            raise unknown_name("role", role, _PROMPT_NAMES)
+        if "prompt" in self.facts:
+            return str(self.facts["prompt"])
         prompts = self.facts.get("prompts", {})
-        if (asked := self.settings.prompt_name) and asked not in prompts:
+        if (asked := self.facts.get("prompt_name")) and asked not in prompts:
             raise unknown_name("prompt_name", asked, prompts)
         names = (asked, *_PROMPT_NAMES.get(role or "", ()), self.facts.get("default_prompt"))
         return next((prompts[name] for name in names if name in prompts), "")
@@ -184,7 +189,7 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
     def _pool(self, batch: Sequence[Framed], prompt: str) -> Tensor:
         skips_prompt = prompt and not self.facts.get("pools_prompt", True)
         skip = len(self._frame([""], prompt)[0].ids) - 1 if skips_prompt else 0
-        return pool(self.backend, *self.states(batch), self._modes, skip)
+        return pool(self.backend, *self.states(batch), self.facts["pooling"], skip)
 
 
 def _word(similar: bool) -> str:
