@@ -92,7 +92,7 @@ def test_a_stray_quote_swallows_no_rows_of_a_tsv(last, tmp_path):
         ("a.csv", "id,source\n1,甲\n", "needs 2 columns"),
         ("a.csv", "", "no rows"),
         ("a.csv", "1,甲\n2,乙\n", "needs 2 columns"),
-        ("a.csv", "id,disguised,restored\n1,甲,\n2,乙,\n", "restored is empty in 2 of 2"),
+        ("a.csv", "id,disguised,restored\n1,甲,\n2,乙,\n", "line 2: the restored is empty"),
         (
             "a.jsonl",
             '{"source": "甲", "target": "乙"}\n{"source": "丙"}',

@@ -55,12 +55,14 @@ class Dataset:
         self._names = [f"{a}_{n + 1}" if a in names[:n] else a for n, a in enumerate(names)]
 
     def rows(self, task: type[Task] | None = None) -> Iterator[Row]:
-        """With a `task`, each row must also pass its check."""
+        """With a `task`, each row must also be full, and pass the task's check."""
         columns, indices = list(self.places), list(self.places.values())
         for place, cells, _ in self._cells():
             try:
                 row = as_row([cells[index] for index in indices], columns)
                 if task:
+                    if "" in row:
+                        raise NlpkitError(f"the {columns[row.index('')].name} is empty")
                     task.check(row)
             except NlpkitError as error:
                 raise NlpkitError(f"{self._where(place)}: {error}.") from error
@@ -111,16 +113,9 @@ def labelled_rows(data: Data, task: type[Task], choice: ColumnChoice = None) -> 
         table = table_of("The data", items, "row")
         if items and isinstance(items[0], list | tuple) and len(items[0]) <= len(task.columns):
             choice = choice or range(1, len(items[0]) + 1)
-    dataset = Dataset(table, task.columns, choice)
-    rows = list(dataset.rows(task))
+    rows = list(Dataset(table, task.columns, choice).rows(task))
     if not rows:
         raise NlpkitError(f"{table.name} has no rows.")
-    for column, cells in zip(dataset.places, zip(*rows, strict=True), strict=True):
-        if 2 * (empty := cells.count("")) > len(cells):
-            raise NlpkitError(
-                f"{table.name}: the {column.name} is empty in {empty} of {len(rows)} rows. "
-                "If that is the wrong column, pass --columns."
-            )
     return rows
 
 

@@ -19,6 +19,7 @@ _LATIN_NAME = re.compile(r"[A-Za-z_]{1,20}( [A-Za-z_]{1,12})?[0-9]?")
 _CHINESE_NAME = re.compile(
     r"\w{0,2}(评论|情感|问句|相似问|短信|内容|文本|正文|原文|标题|摘要|问题|句子|结果|标签|类别|分类|分数|备注|日期|时间)\w?"
 )
+_SHORT = re.compile(r"[\w ()（）/#-]{0,10}")
 _MOST_TITLE_ROWS = 10
 
 
@@ -59,7 +60,8 @@ def _is_short(row: list[str], below: Sequence[list[str]], known: Collection[str]
     """Whether the cells could be names. A label such as "no" recurs below; a name doesn't."""
     recurs = any(a.strip() and a == b for other in below for a, b in zip(row, other, strict=False))
     return not recurs and all(
-        len(c) <= 12 or key(c) in known or _LATIN_NAME.fullmatch(c) for c in row
+        _SHORT.fullmatch(c) or key(c) in known or _LATIN_NAME.fullmatch(c)
+        for c in map(str.strip, row)
     )
 
 
