@@ -16,6 +16,12 @@ def reuse_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+def keep_few_kernels() -> None:
+    """oneDNN keeps a kernel for each of the last 1,024 shapes, and packed batches never repeat."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
+
+
 def cpu_description() -> str:
     path = Path("/proc/cpuinfo")
     return path.read_text() if path.exists() else ""

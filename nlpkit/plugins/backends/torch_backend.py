@@ -12,6 +12,7 @@ from torch.nn import functional
 from nlpkit.core.backend import Optimizer, Tensor
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends.eager import EagerBackend, PaddedRows
+from nlpkit.plugins.backends.host import keep_few_kernels
 from nlpkit.plugins.backends.optimizer import ClippedAdamW
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -66,6 +67,7 @@ class TorchBackend(EagerBackend):
 
     def __init__(self, device: str = "auto", precision: str = "auto") -> None:
         super().__init__(device, precision)
+        keep_few_kernels()
         self._place = torch.device("cuda" if self.device == "gpu" else "cpu")
         self._packs_weights = self.device == "cpu" and self._can_pack_weights()
 
