@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -123,7 +124,7 @@ def input_dataset(
     data: Data, columns: Sequence[Column], others: Sequence[Column], choice: ColumnChoice
 ) -> Dataset:
     """Rows of `columns`, none of them optional. For one column, a .txt is one text a line."""
-    columns = [Column(column.name, column.aliases, takes=column.takes) for column in columns]
+    columns = [replace(column, optional=False) for column in columns]
     if not isinstance(data, str | Path):
         return Dataset(table_of("The input", iterate_rows(data), "row"), columns, choice, others)
     file = TextFile(data)

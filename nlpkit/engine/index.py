@@ -49,15 +49,7 @@ class Index:
         if not isinstance(model, Model):
             stored: dict[str, Any] = about or {"settings": {}}
             given = {key: value for key, value in settings.items() if value is not None}
-            if (
-                not model
-                and Path(stored["model"]).is_absolute()
-                and not Path(stored["model"]).exists()
-            ):
-                raise NlpkitError(
-                    f"The index's model {stored['model']} has moved. Give it with --model."
-                )
-            model = load(model or stored["model"], **stored["settings"] | given)
+            model = load(model or _still_there(stored["model"]), **stored["settings"] | given)
         self.model = model
         changed = model.embedder.settings.model_dump(by_alias=True, exclude_defaults=True)
         self._about = {
@@ -179,6 +171,12 @@ class Index:
 def _hit(database: sqlite3.Connection, key: int, distance: float) -> dict[str, Any]:
     text, row = database.execute("SELECT text, json FROM rows WHERE id = ?", [key]).fetchone()
     return {"score": 1 - distance, "index": key, "text": text, "row": json.loads(row)}
+
+
+def _still_there(name: str) -> str:
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise NlpkitError(f"The index's model {name} has moved. Give it with --model.")
+    return name
 
 
 def _changeable(model: Model) -> set[str]:

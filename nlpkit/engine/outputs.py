@@ -51,9 +51,9 @@ def _span_text(span: dict[str, Any]) -> str:
 
 def as_lines(output: Any) -> str:
     """Several texts for one input take a line each, and a blank line after."""
-    return "\n".join(
-        [*map(as_text, output), "\n"] if _is_several(output) else [as_text(output), ""]
-    )
+    if _is_several(output):
+        return "".join(map(as_lines, output)) + "\n"
+    return as_text(output) + "\n"
 
 
 def _is_several(output: Any) -> bool:

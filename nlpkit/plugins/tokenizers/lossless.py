@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.json_files import read_json
 from nlpkit.core.text import IDEOGRAPH
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.plugins.tokenizers.pretrained import PretrainedTokenizer
@@ -61,10 +62,10 @@ class LosslessTokenizer(Tokenizer):
 
     @classmethod
     def load(cls, folder: Path) -> Self:
+        stored = read_json(folder / _FILE)
         try:
-            stored = json.loads((folder / _FILE).read_bytes())
             return cls(stored["special"], stored["pieces"])
-        except (OSError, ValueError, KeyError) as error:
+        except KeyError as error:
             raise NlpkitError(f"Can't read the tokenizer {folder / _FILE}: {error}") from error
 
     def save(self, folder: Path) -> None:

@@ -1,6 +1,5 @@
 """A backbone's own tokenizer, from tokenizer.json or vocab.txt."""
 
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any, Self
 import tokenizers
 
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.json_files import read_json
 from nlpkit.core.text import IDEOGRAPH
 from nlpkit.core.tokenizer import Tokenizer
 
@@ -45,8 +45,8 @@ class PretrainedTokenizer(Tokenizer):
     @classmethod
     def load(cls, folder: Path) -> Self:
         options_file = folder / "tokenizer_config.json"
+        options = read_json(options_file) if options_file.exists() else {}
         try:
-            options = json.loads(options_file.read_bytes()) if options_file.exists() else {}
             if (folder / "tokenizer.json").exists():
                 pipeline = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
             else:
