@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +10,11 @@ import pytest
 from safetensors.numpy import save_file
 
 from nlpkit import NlpkitError
+from nlpkit.core.backbone import Changes, Checkpoint
 from nlpkit.core.registry import registry
 from nlpkit.engine.loading import prepare_task
 from nlpkit.engine.settings import TrainingSettings, choose
-from nlpkit.plugins.backbones.encoder_weights import EncoderConfig, weight_table
+from nlpkit.plugins.backbones.encoder import Encoder
 
 CHARACTERS = "天地人你我他好学习公司合同中标金额万元加微信电话点击领红包送上班在说"
 VOCABULARY = [
@@ -33,11 +35,12 @@ TINY = {
 
 def save_tiny_bert(folder, scale=0.05, **changes):
     config = {"model_type": "bert", **TINY, **changes}
+    backend = make_backend("torch" if find_spec("torch") else "paddle")
+    random = Encoder(Checkpoint(config, {}), backend, Changes(random_seed=0))
     rng = np.random.default_rng(0)
     weights = {
-        name: (rng.normal(0, scale, shape) + name.endswith("LayerNorm.weight")).astype("f4")
-        for names, shape in weight_table(EncoderConfig(**config)).values()
-        for name in names
+        name: (rng.normal(0, scale, value.shape) + name.endswith("LayerNorm.weight")).astype("f4")
+        for name, value in random.checkpoint().weights.items()
     }
     folder.mkdir(exist_ok=True)
     save_file(weights, folder / "model.safetensors")
@@ -58,7 +61,7 @@ def make_backend(name, device="cpu", precision="fp32"):
 def make_task(name, backbone, backend, tokenizer="lossless", dropout=0.0, rows=None, **settings):
     """An untrained task. Its head is random too, so that every path affects the result."""
     recipe = TrainingSettings(backbone=backbone, tokenizer=tokenizer, dropout=dropout)
-    task = prepare_task(choose(name, settings), recipe, backend, rows or [("天" * 64, "地")])
+    task, _ = prepare_task(choose(name, settings), recipe, backend, rows or [("天" * 64, "地")])
     rng = np.random.default_rng(1)
     for value in task.parameters.values():
         noise = backend.tensor(rng.normal(0, 0.2, value.shape).astype("f4"))

@@ -7,9 +7,10 @@ import pytest
 from support import log_softmax, make_backend, make_task
 
 from nlpkit import NlpkitError
+from nlpkit.core.backend import Heads
 from nlpkit.core.tokens import Tokens
 from nlpkit.engine.settings import TrainingSettings
-from nlpkit.engine.training import batches, learning_rate, train
+from nlpkit.engine.training import Trainer, batches, learning_rate
 from nlpkit.plugins.backends.host import mkl_cpu_type
 
 ROWS = [
@@ -24,7 +25,7 @@ def losses(task, steps=4, **settings):
     recipe = TrainingSettings(
         tokenizer="lossless", max_steps=steps, batch_size=4, lr=3e-3, **settings
     )
-    return [progress.loss for progress in train(task, task.encode(ROWS), recipe)]
+    return [progress.loss for progress in Trainer(task, task.encode(ROWS), recipe)]
 
 
 def test_adamw_with_clipping_and_accumulation_matches_the_formulas(backend):
@@ -136,9 +137,9 @@ def test_torch_gpu_attention_agrees_when_run_on_the_cpu(tiny_bert):
     backend = make_backend("torch")
     task = make_task("ernie-gen", tiny_bert, backend)
     with backend.inference():
-        plain = task.loss(task.encode(ROWS), np.random.default_rng(0))
+        plain = task.loss(task.encode(ROWS))
         backend.device = "gpu"
-        fused = task.loss(task.encode(ROWS), np.random.default_rng(0))
+        fused = task.loss(task.encode(ROWS))
     assert fused.item() == pytest.approx(plain.item(), rel=1e-5)
 
 
@@ -148,10 +149,10 @@ def test_the_schedule_warms_up_and_decays():
     assert rates == pytest.approx([1 / 3, 2 / 3, 1, *(n / 8 for n in range(7, 0, -1))])
 
 
-def test_an_epoch_holds_every_example_once(tiny_bert, copy_rows, backend_name):
-    examples = make_task("unilm-sms", tiny_bert, make_backend(backend_name)).encode(copy_rows)
-    first, second = ([id(e) for b in batches(examples, 7, 0, epoch) for e in b] for epoch in (0, 1))
-    assert sorted(first) == sorted(second) == sorted(map(id, examples))
+def test_an_epoch_holds_every_example_once():
+    sizes = np.random.default_rng(0).integers(1, 50, 100)
+    first, second = (np.concatenate(batches(sizes, 7, 0, epoch)).tolist() for epoch in (0, 1))
+    assert sorted(first) == sorted(second) == list(range(100))
     assert first != second
 
 
@@ -197,7 +198,7 @@ def test_packed_weights_give_the_public_paths_result(activation):
 def test_padding_in_groups_changes_nothing(backend, tiny_bert):
     backbone = make_task("unilm-sms", tiny_bert, backend).backbone
     sequences = [[7] * 3, [8] * 4, [9, 10] * 70, [11] * 2]
-    assert len(backend.plan_attention(Tokens.bidirectional(sequences), 4)) > (
+    assert len(backend.plan_attention(Tokens.bidirectional(sequences), Heads(4, 1.0))) > (
         backend.device == "cpu"
     )
     with backend.inference():

@@ -21,7 +21,8 @@ class FunctionStep(Step):
     end_id = END
 
     def __init__(self, backend, scores, sources, limit, prompt=()):
-        self.backend, self.scores, self.sources, self.prompt = backend, scores, sources, prompt
+        self.backend, self.scores, self.sources = backend, scores, sources
+        self.prompts = [prompt] * len(sources)
         self.limits = np.full(len(sources), limit)
         self.rows = [(source, []) for source in sources]
 

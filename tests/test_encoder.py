@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 from support import TINY, make_task, save_tiny_bert
 
 from nlpkit import NlpkitError
+from nlpkit.core.backbone import Changes
 from nlpkit.core.tokens import Tokens
 from nlpkit.engine.checkpoints import read_checkpoint
 from nlpkit.engine.hub import find_model
@@ -76,9 +77,9 @@ def test_layers_keeps_the_first(backend, tmp_path):
     model = random_model("bert")
     model.save_pretrained(tmp_path)
     del model.bert.encoder.layer[1]
-    assert_matches(model, Encoder(read_checkpoint(tmp_path), backend, layers=1), SEQUENCES)
+    assert_matches(model, Encoder(read_checkpoint(tmp_path), backend, Changes(layers=1)), SEQUENCES)
     with pytest.raises(NlpkitError, match="the backbone has 2"):
-        Encoder(read_checkpoint(tmp_path), backend, layers=3)
+        Encoder(read_checkpoint(tmp_path), backend, Changes(layers=3))
 
 
 def test_unilm_loss_and_gradients_match_a_masked_bert(backend, tiny_bert):
@@ -86,12 +87,12 @@ def test_unilm_loss_and_gradients_match_a_masked_bert(backend, tiny_bert):
     task.settings.label_smoothing = 0.1
     examples = task.encode([("加微信", "加信"), ("你好", "你好学习"), ("天", "")])
     with backend.training(0):
-        loss = task.loss(examples, np.random.default_rng(0))
+        loss = task.loss(examples)
         loss.backward()
 
     model = transformers.BertForMaskedLM.from_pretrained(tiny_bert).eval()
     expected = 0
-    for source, target in (example.data for example in examples):
+    for source, target, _ in (example.data for example in examples):
         ids = torch.tensor([3, *source, 4, *target, 4])
         segments = (torch.arange(len(ids)) >= len(source) + 2).long()
         order = segments.cumsum(0)

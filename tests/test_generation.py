@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from rapidfuzz.distance import Levenshtein
 from support import log_softmax, make_backend, make_task, save_tiny_bert
 
-from nlpkit.core.task import Example
 from nlpkit.plugins.tasks.generation.alignment import Alignment
 from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, PrefixLayout
 
@@ -53,9 +52,9 @@ def test_cached_batched_steps_give_each_uncached_single_loss(task):
         step = task.step(sources, [99] * 3)
         scores = [step.start(), *(step.advance(column[:, None]) for column in targets.T)]
         logs = log_softmax(np.stack([ops.numpy(score) for score in scores], axis=1))
-        examples = [Example(pair, 0) for pair in zip(sources, targets.tolist(), strict=True)]
-        alone = [ops.numpy(task.loss([example], rng)).item() for example in examples]
-        together = ops.numpy(task.loss(examples, rng)).item()
+        examples = list(map(task.example, sources, targets.tolist()))
+        alone = [ops.numpy(task.loss([example])).item() for example in examples]
+        together = ops.numpy(task.loss(examples)).item()
     labels = np.column_stack([targets, [step.end_id] * 3])
     cached = -np.take_along_axis(logs, labels[:, :, None], axis=2).sum(axis=(1, 2))
     assert cached == pytest.approx(alone, rel=1e-5)
@@ -85,7 +84,7 @@ def test_several_tokens_at_once_then_rewind_and_select(task):
         np.testing.assert_allclose(after, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("decoder", ["greedy", "beam", "sampling"])
+@pytest.mark.parametrize("decoder", ["greedy", "speculative", "beam", "sampling"])
 @pytest.mark.parametrize("name", TASKS)
 def test_output_does_not_depend_on_the_batch(name, decoder, lively_bert, backend):
     task = make_task(
@@ -101,14 +100,14 @@ def test_output_does_not_depend_on_the_batch(name, decoder, lively_bert, backend
 
 def test_gradients_reach_every_parameter(task):
     with task.backend.training(0):
-        task.loss(task.encode([("加微信", "加微好")]), np.random.default_rng(0)).backward()
+        task.loss(task.encode([("加微信", "加微好")])).backward()
     for name, parameter in (task.backbone.parameters | task.parameters).items():
         assert np.abs(task.backend.numpy(parameter.grad)).max() > 0, name
 
 
 def test_copy_is_off_for_a_backbone_trained_to_generate(tiny_bert, backend, monkeypatch):
     assert make_task("unilm-sms", tiny_bert, backend).parameters
-    monkeypatch.setattr("nlpkit.plugins.backbones.encoder.Encoder.generates", True)
+    monkeypatch.setattr("nlpkit.plugins.backbones.encoder.Encoder.family", "decoder")
     assert not make_task("unilm-sms", tiny_bert, backend).parameters
     assert make_task("unilm-sms", tiny_bert, backend, copy=True).parameters
 
@@ -131,7 +130,7 @@ def test_alignment_matches_a_naive_one(source, output):
 def test_truncation_keeps_a_short_target(name, tiny_bert, backend_name):
     task = make_task(name, tiny_bert, make_backend(backend_name), max_length=128)
     long, short = task.encode([("天" * 300 + "地" * 300, "人" * 10), ("天", "人")])
-    source, target = map(task.tokenizer.decode, long.data)
+    source, target = map(task.tokenizer.decode, long.data[:2])
     assert target == "人" * 10
     assert long.weight == 11
     assert set(source) == {"地" if name == "ernie-gen" else "天"}
@@ -143,7 +142,7 @@ def test_truncation_keeps_a_short_target(name, tiny_bert, backend_name):
 def test_noise_replaces_an_exact_share_of_the_target(tiny_bert, backend):
     task = make_task("ernie-gen", tiny_bert, backend, noise=0.35, noise_with="token")
     target = list(range(10, 30))
-    fed = task.fed_target(target, np.random.default_rng(0))
+    fed = task.vary(task.example([9], target), np.random.default_rng(0), 0).data.fed
     changed = [new for new, old in zip(fed, target, strict=True) if new != old]
     assert changed == [task.tokenizer.special["mask"]] * 7
     assert target == list(range(10, 30))

@@ -129,7 +129,7 @@ def test_losses(loss, third, peer, lively_bert, backend):
         "sentence-transformer", lively_bert, backend, "pretrained", rows=rows, loss=loss, scale=20
     )
     with backend.inference():
-        ours = backend.numpy(task.loss(task.encode(rows), np.random.default_rng(0))) / len(rows)
+        ours = backend.numpy(task.loss(task.encode(rows))) / len(rows)
 
     model = peer.SentenceTransformer(str(lively_bert), device="cpu").eval()
     kinds = peer.sentence_transformer.losses
@@ -153,7 +153,7 @@ def test_losses(loss, third, peer, lively_bert, backend):
 def test_a_repeated_positive_is_not_a_negative(lively_bert, backend):
     rows = [("你好", "学习"), ("天地", "学习")]
     task = make_task("sentence-transformer", lively_bert, backend, rows=rows)
-    assert backend.numpy(task.loss(task.encode(rows), np.random.default_rng(0))) == 0
+    assert backend.numpy(task.loss(task.encode(rows))) == 0
 
 
 @given(st.lists(st.tuples(st.sampled_from([-0.5, 0.1, 0.2, 0.7, 0.9]), st.booleans()), min_size=1))

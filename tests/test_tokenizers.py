@@ -27,7 +27,9 @@ texts = st.lists(st.text() | st.sampled_from([*CASES, *VOCABULARY, " "])).map(""
 
 @cache
 def lossless(backbone):
-    return LosslessTokenizer.fit(find_model(str(backbone)), ["伱伱你 once𠮷"])
+    return LosslessTokenizer.fit(
+        PretrainedTokenizer.load(find_model(str(backbone))), ["伱伱你 once𠮷"]
+    )
 
 
 def assert_round_trips(tokenizer, text):
@@ -78,7 +80,7 @@ def test_spaced_languages_keep_their_words(name):
 
 def test_a_spaced_wordpiece_vocabulary_keeps_its_words(tmp_path):
     (tmp_path / "vocab.txt").write_text("\n".join(t for t in VOCABULARY if t[-1] not in CHARACTERS))
-    tokenizer = LosslessTokenizer.fit(tmp_path, [])
+    tokenizer = LosslessTokenizer.fit(PretrainedTokenizer.load(tmp_path), [])
     [ids] = tokenizer.encode([" new yorks,"])
     assert [tokenizer.decode([i]) for i in ids] == [" new", " york", "s", ","]
 
@@ -97,7 +99,10 @@ def test_pretrained_ids_are_transformers_but_special_spellings_stay_text(name):
 @pytest.mark.weights
 def test_the_reduced_vocabulary(tmp_path):
     folder = find_model("bert-base-chinese")
-    full, reduced = PretrainedTokenizer.load(folder), ReducedTokenizer.fit(folder, [])
+    full, reduced = (
+        PretrainedTokenizer.load(folder),
+        ReducedTokenizer.fit(PretrainedTokenizer.load(folder), []),
+    )
     assert (len(full), len(reduced)) == (21128, 13584)
     assert reduced.special == {"pad": 0, "unk": 1, "start": 2, "end": 3}
     reduced.save(tmp_path)

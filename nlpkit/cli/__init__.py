@@ -2,7 +2,7 @@
 
 import click
 
-from nlpkit.cli import inference, runs
+from nlpkit.cli import inference, runs, tools
 from nlpkit.cli.shared import print_json, reporting
 
 
@@ -29,5 +29,5 @@ def list_(kind: str | None, as_json: bool) -> None:
             terminal.show_table(title.capitalize(), ["name", "about"], entries.items())
 
 
-for _command in (runs.run, runs.evaluate, runs.score, *inference.COMMANDS):
+for _command in (*runs.COMMANDS, *inference.COMMANDS, *tools.COMMANDS):
     main.add_command(_command)

@@ -1,15 +1,16 @@
 """Commands that put a model to use."""
 
 import os
-from collections.abc import Iterable
 from typing import Any
 
 import click
 
 from nlpkit.cli.shared import (
     decoder_option,
+    echo,
     input_option,
     model_options,
+    on_devices,
     output_option,
     print_json,
     reporting,
@@ -28,6 +29,7 @@ from nlpkit.core.errors import NlpkitError
 @decoder_option
 @model_options
 @reporting
+@on_devices
 def predict(
     model: str,
     texts: tuple[str, ...],
@@ -39,7 +41,8 @@ def predict(
     **flags: Any,
 ) -> None:
     """Give MODEL's output for each TEXT, or each row of a file. Pairs are TEXTs two by two."""
-    from nlpkit.engine import outputs
+    from nlpkit.cli import terminal
+    from nlpkit.engine import bulk, outputs
     from nlpkit.engine.loading import load
 
     _check_sources(texts, input_file, output)
@@ -50,21 +53,32 @@ def predict(
         raise NlpkitError(f"This model reads {width} texts at a time, and was given {len(texts)}.")
     typed = [texts[n : n + width] for n in range(0, len(texts), width)]
     inputs = loaded.read_inputs(input_file or typed, columns if input_file else range(1, width + 1))
-    count, results = inputs.count(), loaded.stream(inputs.rows())
-    if output or as_json:
-        records = map(outputs.with_output, inputs.records(), results)
-        _deliver(records, count, output, as_json, "predictions")
+    if output:
+        count = bulk.predict_to_file(loaded, inputs, output, terminal.counted)
+        _report_written(count, output, as_json)
+        return
+    inputs.count()
+    results = loaded.stream(inputs.rows())
+    if as_json:
+        print_json({"predictions": list(map(outputs.with_output, inputs.records(), results))})
     else:
         for result in results:
-            click.echo(outputs.as_lines(result), nl=False)
+            echo(outputs.as_lines(result))
 
 
 @click.command()
 @click.argument("model")
-@click.option("--input", "input_file", required=True, metavar="FILE", help="- is standard input.")
+@click.option(
+    "--input",
+    "input_file",
+    required=True,
+    metavar="FILE",
+    help="A file, a folder, or - for standard input.",
+)
 @click.option("--output", required=True, metavar="FILE.npy")
 @model_options
 @reporting
+@on_devices
 def embed(
     model: str,
     input_file: str,
@@ -76,15 +90,13 @@ def embed(
 ) -> None:
     """Write a vector for each row of a file."""
     from nlpkit.cli import terminal
-    from nlpkit.engine import data, outputs
+    from nlpkit.engine import bulk, data
     from nlpkit.engine.loading import load
     from nlpkit.engine.model import TEXT
 
     inputs = data.input_dataset(input_file, [TEXT], [], columns)
-    count = inputs.count()
     loaded = load(model, **settings_from(pairs, flags))
-    chunks = terminal.counted(loaded.embed_chunks(inputs.rows()), count, len)
-    outputs.write_vectors(output, chunks, (count, loaded.dimension))
+    count = bulk.embed_to_file(loaded, inputs, output, terminal.counted)
     terminal.err.print(f"Wrote {count} vectors of {loaded.dimension} numbers to {output}")
     if as_json:
         print_json({"path": output, "rows": count, "dimension": loaded.dimension})
@@ -92,7 +104,13 @@ def embed(
 
 @click.command()
 @click.argument("model")
-@click.option("--input", "input_file", required=True, metavar="FILE", help="- is standard input.")
+@click.option(
+    "--input",
+    "input_file",
+    required=True,
+    metavar="FILE",
+    help="A file, a folder, or - for standard input.",
+)
 @click.option("--out", required=True, metavar="DIR", help="A new index, or one to add to.")
 @model_options
 @reporting
@@ -110,7 +128,7 @@ def index(
     from nlpkit.engine.index import Index
 
     collection = Index(out, model, **settings_from(pairs, flags))
-    added = collection.add(input_file, columns, lambda c, total: terminal.counted(c, total, len))
+    added = collection.add(input_file, columns, terminal.counted)
     terminal.err.print(f"Added {added} rows to {out}, which now has {len(collection)}")
     if as_json:
         print_json({"path": out, "added": added, "rows": len(collection)})
@@ -147,9 +165,12 @@ def search(
     inputs = data.input_dataset(input_file or queries, [TEXT], [], columns)
     count = inputs.count()
     results = Index(folder, model, **settings_from(pairs, flags)).stream(inputs.rows(), k)
-    if output or as_json:
-        records = map(outputs.with_output, inputs.records(), results)
-        _deliver(records, count, output, as_json, "results")
+    records = map(outputs.with_output, inputs.records(), results)
+    if output:
+        outputs.write_records(output, terminal.counted(records, count, lambda _: 1))
+        _report_written(count, output, as_json)
+    elif as_json:
+        print_json({"results": list(records)})
     else:
         for (query,), hits in zip(inputs.rows(), results, strict=True):
             terminal.show_hits(query, hits)
@@ -166,17 +187,12 @@ def _check_sources(texts: tuple[str, ...], input_file: str | None, output: str |
         terminal.err.print(f"{text} is read as a text. To read the file, use --input.")
 
 
-def _deliver(
-    records: Iterable[dict[str, Any]], count: int, output: str | None, as_json: bool, key: str
-) -> None:
+def _report_written(count: int, output: str, as_json: bool) -> None:
     from nlpkit.cli import terminal
-    from nlpkit.engine.outputs import write_records
 
-    if output:
-        write_records(output, terminal.counted(records, count))
-        terminal.err.print(f"Wrote {count} records to {output}")
+    terminal.err.print(f"Wrote {count} records to {output}")
     if as_json:
-        print_json({"path": output} if output else {key: list(records)})
+        print_json({"path": output, "rows": count})
 
 
 COMMANDS = (predict, embed, index, search)

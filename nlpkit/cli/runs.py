@@ -5,39 +5,34 @@ from typing import Any
 
 import click
 
+from nlpkit.cli.settings_help import TaskCommand
 from nlpkit.cli.shared import (
     decoder_option,
     metric_option,
     model_options,
+    part_options,
     print_json,
     reporting,
     set_option,
     settings_from,
     task_option,
+    training_options,
 )
 
 
-@click.command()
+@click.command(cls=TaskCommand)
 @click.argument("task")
-@click.option("--train", metavar="FILE", help="Without it, the task's demo runs.")
-@click.option("--dev", metavar="FILE", help="Picks the best checkpoint. Default: split off.")
-@click.option("--test", metavar="FILE", help="Scored once, by the best checkpoint.")
 @click.option("--out", metavar="DIR", help="Default: runs/TASK-TIME.")
-@click.option("--backbone", metavar="NAME|DIR", help="A short name, a hub name or a folder.")
-@click.option("--layers", type=int, help="Keep only the backbone's first layers.")
-@click.option("--tokenizer", metavar="NAME", help="lossless, pretrained, reduced, or a plugin's.")
-@metric_option
-@click.option("--epochs", type=int)
-@click.option("--max-steps", type=int, help="Train this many steps, whatever --epochs is.")
-@click.option("--batch-size", type=int, help="Examples per optimizer step.")
-@click.option("--lr", type=float, help="The peak learning rate.")
-@click.option("--seed", type=int)
-@click.option("--config", metavar="FILE.toml", help="Settings. Flags win over it.")
-@decoder_option
-@model_options
+@click.option("--overwrite", is_flag=True, help="Replace the run that --out holds.")
+@part_options(several=False)
+@training_options
 @reporting
 def run(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
-    """Train TASK, evaluate it, show samples and save it."""
+    """Train TASK, evaluate it, show samples and save it.
+
+    With no --train, the task's demo runs. If it is stopped, the same command resumes it.
+    `nlpkit run TASK --help` adds the task's settings.
+    """
     from nlpkit.cli import terminal
     from nlpkit.engine import runs
 
@@ -47,6 +42,48 @@ def run(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
         print_json({**result.summary(), "path": str(result.path)})
     else:
         terminal.show_run(task, result)
+
+
+@click.command(cls=TaskCommand)
+@click.argument("task")
+@part_options(several=False)
+@training_options
+@reporting
+def check(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Show how TASK would read the data, and what looks wrong in it. No weights are loaded."""
+    from nlpkit.cli import terminal
+    from nlpkit.engine import checking
+
+    report = checking.check(task, **settings_from(pairs, flags))
+    if as_json:
+        return print_json(report)
+    for name in ("train", "dev", "test"):
+        if name in report:
+            terminal.show_facts(f"{name}: {flags[name] or ''}", report[name])
+    terminal.out.print("\n".join(report["findings"] or ["Nothing looks wrong."]), soft_wrap=True)
+
+
+@click.command(cls=TaskCommand)
+@click.argument("task")
+@click.option("--out", metavar="DIR", help="Default: runs/compare-TASK-ID.")
+@part_options(several=True)
+@training_options
+@reporting
+def compare(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Train TASK with several backbones, tokenizers, decoders or seeds, and print one table.
+
+    If it is stopped, the same command resumes it.
+    """
+    from nlpkit.cli import terminal
+    from nlpkit.engine import comparing, report
+
+    with terminal.training_progress() as on_step:
+        comparison = comparing.compare(task, on_step=on_step, **settings_from(pairs, flags))
+    if as_json:
+        return print_json({"path": str(comparison.path), "results": comparison.results})
+    title = f"{comparison.results[0]['rows']} held-out rows, with 95% intervals"
+    terminal.show_table(title, *report.comparison_table(comparison.results))
+    terminal.out.print(f"Look it over:  {comparison.path / 'report.html'}", soft_wrap=True)
 
 
 @click.command()
@@ -96,3 +133,6 @@ def score(
         print_json({"metrics": scores, "rows": len(wanted)})
     else:
         terminal.show_scores(f"{len(wanted)} rows", {"score": scores})
+
+
+COMMANDS = (run, check, compare, evaluate, score)

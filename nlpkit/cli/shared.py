@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from typing import Any
 
 import click
@@ -25,18 +26,54 @@ def _options(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
 set_option = click.option("--set", "pairs", multiple=True, metavar="KEY=VALUE", help="Any setting.")
 metric_option = click.option("--metric", multiple=True, metavar="NAME", help="Repeat for several.")
 task_option = click.option("--task", metavar="TASK", help="The task that the model must be for.")
-decoder_option = click.option(
-    "--decoder", metavar="NAME", help="greedy, beam, sampling, or a plugin's."
+decoder_option = click.option("--decoder", metavar="NAME", help="See `nlpkit list decoders`.")
+devices_option = click.option("--devices", type=int, help="Processes to share the work; one a GPU.")
+columns_option = click.option(
+    "--columns", metavar="A,B", help="Names, or numbers from 1, in the task's order."
 )
-input_option = click.option("--input", "input_file", metavar="FILE", help="- is standard input.")
-output_option = click.option("--output", metavar="FILE", help=".jsonl, .json, .csv, .tsv or .txt.")
-model_options = _options(
-    click.option("--columns", metavar="A,B", help="Names, or numbers from 1, in the task's order."),
+input_option = click.option(
+    "--input", "input_file", metavar="FILE", help="A file, a folder, or - for standard input."
+)
+output_option = click.option(
+    "--output", metavar="FILE", help=".jsonl, .json, .csv, .tsv, .xlsx or .txt."
+)
+machine_options = _options(
     click.option("--backend", metavar="torch|paddle", help="Default: the one that is installed."),
     click.option("--device", metavar="auto|cpu|gpu"),
-    click.option("--precision", metavar="auto|fp32|bf16|fp16"),
+    click.option("--precision", metavar="auto|fp32|bf16|fp16|int8"),
     set_option,
 )
+model_options = _options(columns_option, machine_options)
+training_options = _options(
+    click.option("--train", metavar="FILE", help="A file, a folder, or - for standard input."),
+    click.option("--dev", metavar="FILE", help="Picks the best checkpoint. Default: split off."),
+    click.option("--test", metavar="FILE", help="Scored once, by the best checkpoint."),
+    click.option("--layers", type=int, help="Keep only the backbone's first layers."),
+    metric_option,
+    click.option("--epochs", type=int),
+    click.option("--max-steps", type=int, help="Train this many steps, whatever --epochs is."),
+    click.option("--batch-size", type=int, help="Examples per optimizer step, over all devices."),
+    click.option("--lr", type=float, help="The peak learning rate."),
+    click.option("--config", metavar="FILE.toml", help="Settings. Flags win over it."),
+    devices_option,
+    model_options,
+)
+
+
+def part_options(several: bool) -> Callable[[Command], Command]:
+    more = " Repeat for several." * several
+    helps = {
+        "--backbone": ("NAME|DIR", "A short name, a hub name, a folder, or BRIDGE:NAME."),
+        "--tokenizer": ("NAME|DIR", "See `nlpkit list tokenizers`; or a model, to borrow its own."),
+        "--decoder": ("NAME", "See `nlpkit list decoders`."),
+        "--seed": ("N", "For the data's order, noise and dropout."),
+    }
+    return _options(
+        *(
+            click.option(flag, metavar=value, multiple=several, help=text + more)
+            for flag, (value, text) in helps.items()
+        )
+    )
 
 
 def reporting(command: Command) -> Command:
@@ -47,10 +84,16 @@ def reporting(command: Command) -> Command:
     @wraps(command)
     def guarded(debug: bool, **arguments: Any) -> None:
         from nlpkit.cli import terminal
+        from nlpkit.engine.interruption import Signals
+        from nlpkit.engine.processes import place
 
-        terminal.show_messages()
+        terminal.show_messages(quiet=place().rank > 0)
         try:
-            command(**arguments)
+            with Signals():
+                command(**arguments)
+        except KeyboardInterrupt as stopped:
+            terminal.err.print(str(stopped) or "Stopped.", style="yellow")
+            sys.exit(128 + getattr(stopped, "number", 2))
         except BrokenPipeError:
             raise
         except Exception as error:
@@ -58,10 +101,39 @@ def reporting(command: Command) -> Command:
                 raise
             expected = isinstance(error, NlpkitError)
             message = error if expected else f"{error!r}. Add --debug to see where."
+            terminal.err.quiet = False
             terminal.err.print(f"Error: {message}", style="red")
             sys.exit(2 if expected else 1)
 
     return guarded
+
+
+def on_devices(command: Command) -> Command:
+    """With --devices, or under a launcher, every process runs the command and the first writes."""
+
+    @devices_option
+    @wraps(command)
+    def shared(**arguments: Any) -> None:
+        from nlpkit.engine import processes
+
+        here, asked = processes.place(), arguments["devices"] or 1
+        if here.world > 1:
+            command(**arguments | {"devices": here.world})
+        elif asked > 1:
+            job = {"module": command.__module__, "name": command.__name__, "arguments": arguments}
+            processes.launch(asked, _call, job, shares_stdin=arguments["input_file"] == "-")
+        else:
+            command(**arguments)
+
+    return shared
+
+
+def _call(module: str, name: str, arguments: dict[str, Any]) -> None:
+    from nlpkit.cli import terminal
+    from nlpkit.engine.processes import place
+
+    terminal.err.quiet = place().rank > 0
+    getattr(import_module(module), name).callback.__wrapped__(**arguments)
 
 
 def settings_from(pairs: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Any]:
@@ -72,7 +144,16 @@ def settings_from(pairs: tuple[str, ...], flags: dict[str, Any]) -> dict[str, An
         if not equals:
             raise NlpkitError(f"--set takes KEY=VALUE, not '{pair}'.")
         key = key.strip().replace("-", "_")
-        if key in ("task", "model", "path", "on_step", "predictions", "references"):
+        if key in (
+            "task",
+            "model",
+            "path",
+            "on_step",
+            "overwrite",
+            "to",
+            "predictions",
+            "references",
+        ):
             raise NlpkitError(f"Unknown setting '{key}'.")
         settings[key] = value.strip()
     if flags.get("metric"):
@@ -81,4 +162,12 @@ def settings_from(pairs: tuple[str, ...], flags: dict[str, Any]) -> dict[str, An
 
 
 def print_json(value: dict[str, Any]) -> None:
-    click.echo(json.dumps(value, ensure_ascii=False))
+    echo(json.dumps(value, ensure_ascii=False, default=str) + "\n")
+
+
+def echo(text: str) -> None:
+    """Of several processes, only the first prints."""
+    from nlpkit.engine.processes import place
+
+    if not place().rank:
+        click.echo(text, nl=False)

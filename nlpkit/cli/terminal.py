@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,14 +14,16 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from nlpkit.engine.model import Evaluation
+    from nlpkit.engine.evaluation import Evaluation
     from nlpkit.engine.runs import RunResult
     from nlpkit.engine.training import Progress
 
 T = TypeVar("T")
 
-# Users' text is never read as markup.
-out = Console(markup=False, highlight=False, emoji=False)
+# Users' text is never read as markup. In a pipe or a log, a table's row stays on one line.
+out = Console(
+    markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 240
+)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
 _SECONDS_BETWEEN_LOG_LINES = 15
@@ -32,7 +35,8 @@ class _Messages(logging.Handler):
         err.print(record.getMessage(), style="yellow" if record.levelno > logging.INFO else None)
 
 
-def show_messages() -> None:
+def show_messages(quiet: bool = False) -> None:
+    out.quiet = err.quiet = quiet
     logger = logging.getLogger("nlpkit")
     logger.handlers = [_Messages()]
     logger.setLevel(logging.INFO)
@@ -50,13 +54,15 @@ def training_progress() -> Iterator[Callable[["Progress"], None]]:
         refresh_per_second=2,
     )
     item = bar.add_task("")
-    tokens, seconds, loss, last_line = 0, 0.0, 0.0, float("-inf")
+    steps, tokens, seconds, loss, last_line = 0, 0, 0.0, 0.0, float("-inf")
 
     def update(now: "Progress") -> None:
-        nonlocal tokens, seconds, loss, last_line
-        tokens, seconds = tokens + now.tokens, seconds + now.seconds
-        loss += (now.loss - loss) / min(now.step, 10)
-        minutes_left, seconds_left = divmod(round(seconds / now.step * (now.steps - now.step)), 60)
+        nonlocal steps, tokens, seconds, loss, last_line
+        if now.step == 1:
+            steps, tokens, seconds = 0, 0, 0.0
+        steps, tokens, seconds = steps + 1, tokens + now.tokens, seconds + now.seconds
+        loss += (now.loss - loss) / min(steps, 10)
+        minutes_left, seconds_left = divmod(round(seconds / steps * (now.steps - now.step)), 60)
         text = (
             f"step {now.step}/{now.steps}  loss {loss:.3f}  {tokens / seconds:,.0f} tokens/s  "
             f"{minutes_left}:{seconds_left:02} left"
@@ -75,7 +81,7 @@ def training_progress() -> Iterator[Callable[["Progress"], None]]:
             bar.stop()
 
 
-def counted(items: Iterable[T], total: int, size: Callable[[T], int] = lambda _: 1) -> Iterator[T]:
+def counted(items: Iterable[T], total: int, size: Callable[[Any], int] = len) -> Iterator[T]:
     if not err.is_terminal:
         yield from items
         return
@@ -88,7 +94,10 @@ def counted(items: Iterable[T], total: int, size: Callable[[T], int] = lambda _:
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(
-        title=Text(title.translate(_CONTROLS), "bold"), title_justify="left", box=box.SIMPLE_HEAD
+        title=Text(title.translate(_CONTROLS), "bold"),
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_header=any(header),
     )
     for name in header:
         table.add_column(Text(name.translate(_CONTROLS)), overflow="fold")
@@ -100,7 +109,10 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]])
 def show_scores(title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
     columns = {name: scores for name, scores in columns.items() if scores}
     names = next(iter(columns.values()))
-    rows = ([name, *(f"{scores[name]:.4f}" for scores in columns.values())] for name in names)
+    rows = (
+        [name, *(f"{scores[name]:.4f}" if name in scores else "" for scores in columns.values())]
+        for name in names
+    )
     show_table(title, ["metric", *columns], rows)
 
 
@@ -130,7 +142,10 @@ def show_run(task: str, result: "RunResult") -> None:
     path = shlex.quote(str(result.path))
     lines = [
         f"Saved the best checkpoint (step {result.best_step} of {result.steps}) in {path}",
-        f"Use it:        nlpkit predict {path} --input FILE",
+        f"Use it:        nlpkit predict {path} --input FILE"
+        if result.predicts
+        else f"Use it:        nlpkit run TASK --backbone {path} --train FILE",
+        f"Look it over:  {result.path / 'report.html'}",
     ]
     if result.synthetic:
         lines += [
@@ -138,3 +153,20 @@ def show_run(task: str, result: "RunResult") -> None:
             f"Use your own:  nlpkit run {task} --train FILE",
         ]
     out.print("\n".join(lines), soft_wrap=True)
+
+
+def show_facts(title: str, facts: Mapping[str, Any]) -> None:
+    def shown(value: Any) -> str:
+        if isinstance(value, dict):
+            parts = [
+                f"{key} ({shown(inner)})" if isinstance(inner, dict) else f"{key}: {shown(inner)}"
+                for key, inner in value.items()
+                if inner != {}
+            ]
+            return ", ".join(parts[:20]) + ", …" * (len(parts) > 20)
+        if isinstance(value, list):
+            return ", ".join(map(shown, value))
+        return f"{value:.2%}" if isinstance(value, float) else str(value)
+
+    rows = [(k.replace("_", " "), shown(v)) for k, v in facts.items() if v not in (None, {}, [])]
+    show_table(title, ["", ""], rows)

@@ -3,25 +3,59 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from nlpkit.core.backend import Backend, Cache, Tensor
+from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
+
+ABILITIES = {
+    "encoder": frozenset({"states", "source-to-target", "infilling", "masking"}),
+    "encoder-decoder": frozenset({"states", "source-to-target", "infilling"}),
+    "decoder": frozenset({"states", "source-to-target", "infilling"}),
+}
+"""What each family can do for a task."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A config and weights, both spelled as Hugging Face does."""
+    """A config, spelled as Hugging Face does, and weights."""
 
     config: dict[str, Any]
     weights: dict[str, Array]
+    paddle: bool = False
+    """Whether the weights have PaddleNLP's names, and linear ones are [in, out]."""
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a run asks of a backbone."""
+
+    layers: int | None = None
+    """Keep only the first layers."""
+    dropout: float | None = None
+    origins: Sequence[Sequence[int]] | None = None
+    """A new vocabulary, to move to with `carry_over`."""
+    lm_head: bool = True
+    """Whether `logits` and a decoder are needed."""
+    tasks: int = 0
+    """The number of task ids that `Tokens` will carry."""
+    random_seed: int | None = None
+    """If given, start from random weights."""
 
 
 class Backbone(ABC):
-    generates: ClassVar[bool] = False
-    """Whether this family's checkpoints were trained to generate."""
+    """Tokens of level 0 are the source. An encoder-decoder gives those to its encoder and the rest
+    to its decoder, and a decoder reads them causally."""
+
+    family: str = "encoder"
+    tokenizer_name: ClassVar[str] = "pretrained"
+    """The tokenizer that reads this backbone's folders."""
+    backend_name: ClassVar[str | None] = None
+    """The one backend that it runs on, if it is a bridge."""
 
     backend: Backend
     parameters: dict[str, Tensor]
@@ -29,24 +63,39 @@ class Backbone(ABC):
     dropout: float
     vocabulary_size: int
     max_positions: int
-    segment_count: int
+    segment_count: int = 1
+    decoder_start: int | None = None
+    """An encoder-decoder's first target token."""
 
     @abstractmethod
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        backend: Backend,
-        *,
-        layers: int | None = None,
-        dropout: float | None = None,
-        origins: Sequence[Sequence[int]] | None = None,
-        lm_head: bool = True,
-    ) -> None:
-        """Keep the first `layers` layers, and move to a new vocabulary with `carry_over`."""
+    def __init__(self, checkpoint: Checkpoint, backend: Backend, changes: Changes) -> None: ...
+
+    @classmethod
+    def locate(cls, name: str) -> Path | None:
+        """The folder of a model that a bridge knows by name, and the Hugging Face Hub doesn't."""
+        return None
+
+    @classmethod
+    def is_needed_for(cls, config: dict[str, Any]) -> bool:
+        """False if a bridge leaves this model to the backbone that its `model_type` names."""
+        return True
+
+    @classmethod
+    def family_of(cls, config: dict[str, Any]) -> str:
+        return cls.family
+
+    @classmethod
+    def abilities(cls, config: dict[str, Any]) -> frozenset[str]:
+        return ABILITIES[cls.family_of(config)]
+
+    def cache(self, rows: int) -> Cache:
+        return self.backend.cache(rows)
 
     @abstractmethod
-    def forward(self, tokens: Tokens, cache: Cache | None = None) -> Tensor:
-        """The last layer's states: [tokens, width]."""
+    def forward(
+        self, tokens: Tokens, cache: Cache | None = None, wanted: Array | None = None
+    ) -> Tensor:
+        """The last layer's float32 states, [tokens, width], or only those of `wanted` tokens."""
 
     @abstractmethod
     def logits(self, states: Tensor) -> Tensor:
@@ -56,11 +105,16 @@ class Backbone(ABC):
     def checkpoint(self) -> Checkpoint:
         """The current weights, in a form that the constructor reads."""
 
+    def export(self, head: str, paddle: bool) -> Checkpoint:
+        """For transformers or PaddleNLP. `head` is "", "lm", "classify" or "tag"."""
+        raise NlpkitError("This backbone can't be exported.")
+
 
 def carry_over(table: Array, origins: Sequence[Sequence[int]]) -> Array:
     """A table for a new vocabulary, whose row i is the mean of the old rows `origins[i]`.
 
     Tokens with the same origins get a little fixed noise, or the model couldn't tell them apart.
+    So does one that names a single row twice, to say that it is only like that token.
     """
     rows = table[[old[0] for old in origins]]
     spread = 0.5 * float(table[:2000].std()) if table.ndim > 1 else 0.0
@@ -69,7 +123,7 @@ def carry_over(table: Array, origins: Sequence[Sequence[int]]) -> Array:
     for new, old in enumerate(map(tuple, origins)):
         if len(old) > 1:
             rows[new] = table[list(old)].mean(axis=0)
-        if old in seen:
+        if old in seen or (old[1:] and len(set(old)) == 1):
             rows[new] += rng.normal(0, spread, table.shape[1:])
         seen.add(old)
     return rows

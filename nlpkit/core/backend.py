@@ -1,14 +1,27 @@
 """The Backend interface: tensors, operations, gradients and the optimizer step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
 
+from nlpkit.core import settings
+from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
 
 Tensor: TypeAlias = Any
 """The framework's own tensor. Portable code uses only `shape`, `reshape` and arithmetic on it."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    count: int
+    scale: float
+    bias: Tensor | None = None
+    """[buckets, heads], added to the scores."""
+    bucket: Callable[[Array], Array] | None = None
+    """The bias's row for a key's position less the query's."""
 
 
 class Cache(ABC):
@@ -30,25 +43,70 @@ class Optimizer(ABC):
         """Add the loss's gradients to those gathered since the last step."""
 
     @abstractmethod
+    def clear(self) -> None:
+        """Forget the gradients gathered."""
+
+    @abstractmethod
     def step(self, lr: float) -> float:
-        """Update the parameters, clear the gradients, and return their norm before clipping."""
+        """Update the parameters, clear the gradients, and return their norm before clipping.
+
+        The gradients of every process are summed first.
+        """
+
+    @abstractmethod
+    def state(self) -> dict[str, Array]: ...
+
+    @abstractmethod
+    def restore(self, state: dict[str, Array]) -> None: ...
 
 
 class Backend(ABC):
     """Parameters are float32. `linear`, `matmul` and `attention` compute in `precision`."""
 
+    Settings: ClassVar[type[settings.Settings]] = settings.Settings
+    settings: Any
     device: str
     precision: str
+    rank: int = 0
+    world: int = 1
+    """The number of processes that share the work."""
 
     @abstractmethod
-    def __init__(self, device: str = "auto", precision: str = "auto") -> None:
+    def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
         """Resolve "auto", and raise NlpkitError for what this machine can't do."""
+
+    def describe(self) -> dict[str, Any]:
+        """For `nlpkit doctor`."""
+        return {"device": self.device, "precision": self.precision}
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    def join(self, rank: int, world: int, local_rank: int) -> None:
+        """Meet the other processes that a launcher started, before any tensor is made."""
+        raise NlpkitError("This backend runs on one device. Leave out --devices.")
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every process's value, in the order of their ranks."""
+        return [value]
+
+    def gather(self, x: Tensor | None) -> Tensor:
+        """Every process's rows, if it has any, end to end. Gradients reach this process's own."""
+        if self.world == 1:
+            return x
+        parts = enumerate(self.exchange(None if x is None else self.numpy(x)))
+        return self.concat(
+            [x if n == self.rank else self.tensor(part) for n, part in parts if part is not None], 0
+        )
 
     @abstractmethod
     def tensor(self, array: Array) -> Tensor: ...
 
     @abstractmethod
     def parameter(self, array: Array) -> Tensor: ...
+
+    @abstractmethod
+    def assign(self, parameter: Tensor, array: Array) -> None: ...
 
     @abstractmethod
     def numpy(self, x: Tensor) -> Array:
@@ -58,8 +116,16 @@ class Backend(ABC):
     def float32(self, x: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def lower(self, x: Tensor) -> Tensor:
+        """In the type that `matmul` computes in."""
+
+    @abstractmethod
     def training(self, seed: int) -> AbstractContextManager[None]:
         """Record gradients and apply dropout, drawn from `seed`."""
+
+    @abstractmethod
+    def draw_seed(self) -> int | None:
+        """In training, a new seed that follows from the step's. Otherwise None."""
 
     @abstractmethod
     def inference(self) -> AbstractContextManager[None]:
@@ -86,14 +152,23 @@ class Backend(ABC):
     ) -> Tensor:
         """[tokens, in] by [out, in], then gelu, gelu_tanh, relu, silu or tanh."""
 
+    def add_linear(
+        self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, dropout: float
+    ) -> Tensor:
+        return residual + self.float32(self.dropout(self.linear(x, weight, bias), dropout))
+
     @abstractmethod
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor: ...
 
     @abstractmethod
-    def layer_norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None
-    ) -> Tensor:
-        """Normalise `x + residual`, in float32."""
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        """With no bias, T5's: it divides by the root mean square, and doesn't centre."""
+
+    def layers(self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any) -> Tensor:
+        """Chain `x = layer(x, *plans)`. A backend may recompute or capture the layers."""
+        for layer in layers:
+            x = layer(x, *plans)
+        return x
 
     @abstractmethod
     def dropout(self, x: Tensor, rate: float) -> Tensor: ...
@@ -102,12 +177,24 @@ class Backend(ABC):
     def cache(self, rows: int) -> Cache: ...
 
     @abstractmethod
-    def plan_attention(self, tokens: Tokens, heads: int, cache: Cache | None = None) -> Any:
+    def plan_attention(self, tokens: Tokens, heads: Heads, cache: Cache | None = None) -> Any:
         """Work out once what every layer's `attention` needs for this batch."""
 
     @abstractmethod
     def attention(self, qkv: Tensor, plan: Any, layer: int, dropout: float = 0.0) -> Tensor:
         """Scaled dot-product self-attention: [tokens, 3 * width] → [tokens, width]."""
+
+    @abstractmethod
+    def plan_cross_attention(
+        self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: Cache | None = None
+    ) -> Any:
+        """Each sequence sees all of its own memory. A cache remembers it after the first pass."""
+
+    @abstractmethod
+    def cross_attention(
+        self, queries: Tensor, memory: Tensor | None, plan: Any, layer: int, dropout: float = 0.0
+    ) -> Tensor:
+        """`memory` is keys and values, [memory tokens, 2 * width], or None once it is cached."""
 
     @abstractmethod
     def softmax(self, x: Tensor) -> Tensor:

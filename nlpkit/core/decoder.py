@@ -18,8 +18,8 @@ class Step(ABC):
     """For each source, the most tokens to generate, the end token included."""
     end_id: int
     banned_ids: Sequence[int] = ()
-    prompt: Sequence[int] = ()
-    """Ids that come before every output, which repetition rules count too."""
+    prompts: Sequence[Sequence[int]] = ()
+    """For each source, ids that come before its output, which repetition rules count too."""
 
     @abstractmethod
     def start(self) -> Tensor:
@@ -48,11 +48,6 @@ class Decoder(ABC):
     def results(self) -> int:
         """The number of outputs asked for, per source."""
         return 1
-
-    @property
-    def rows(self) -> int:
-        """The number of rows used per source."""
-        return self.results
 
     @abstractmethod
     def decode(self, step: Step) -> list[list[list[int]]]:

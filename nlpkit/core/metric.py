@@ -13,6 +13,8 @@ class Metric(ABC):
     reads: ClassVar[str] = "label"
     """The field that it is given of a prediction or reference that is a dict."""
     takes: ClassVar[type] = object
+    several_references: ClassVar[bool] = False
+    """Whether each reference comes as a list of texts. Otherwise it is given a row's first."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings

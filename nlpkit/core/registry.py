@@ -1,6 +1,8 @@
 """What the installed plugins offer, by kind and name, and the data in registry.toml."""
 
 import tomllib
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import resources
@@ -15,6 +17,7 @@ from nlpkit.core import hooks
 from nlpkit.core.errors import NlpkitError, unknown_name
 
 KINDS = ("task", "backbone", "tokenizer", "decoder", "metric", "backend")
+API_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -57,16 +60,26 @@ class Entry:
 class Registry:
     def __init__(self) -> None:
         self._entries: list[Entry] = []
+        self._owners: dict[tuple[str, str], str] = {}
         self.failures: dict[str, str] = {}
-        self.data = tomllib.loads(resources.files("nlpkit").joinpath("registry.toml").read_text())
+        self.data = tomllib.loads(
+            resources.files("nlpkit").joinpath("registry.toml").read_text("utf-8")
+        )
         for point in entry_points(group="nlpkit"):
             try:
                 self.add_plugin(point.load(), point.dist.name if point.dist else point.name)
-            except Exception as error:  # one broken plugin must not stop the others
-                self.failures[point.name] = repr(error)
+            except (Exception, SystemExit) as error:  # one broken plugin must not stop the others
+                expected = isinstance(error, NlpkitError)
+                self.failures[point.name] = str(error) if expected else repr(error)
 
-    def add_plugin(self, plugin: object, name: str) -> None:
+    def add_plugin(self, plugin: Any, name: str) -> None:
         """Call the plugin's hooks. It adds all of its entries or, if a hook raises, none."""
+        if (version := getattr(plugin, "NLPKIT_API", API_VERSION)) != API_VERSION:
+            raise NlpkitError(
+                f"It was written for plugin API {version}, and this nlpkit has {API_VERSION}."
+            )
+        recipes = resources.files(plugin) / "registry.toml" if _is_package(plugin) else None
+        data = tomllib.loads(recipes.read_text("utf-8")) if recipes and recipes.is_file() else {}
         manager = pluggy.PluginManager("nlpkit")
         manager.add_hookspecs(hooks)
         manager.register(plugin)
@@ -78,7 +91,30 @@ class Registry:
 
         for kind in KINDS:
             getattr(manager.hook, f"register_{kind}s")(register=partial(register, kind))
+        tables = {table: dict(data.pop(table, {})) for table in ("tasks", "backbones")}
+        if data:
+            raise NlpkitError(f"Its registry.toml has the unknown tables {', '.join(data)}.")
+        claims = [(table, key) for table, values in tables.items() for key in values]
+        for table, key in claims:
+            if key in self.data[table]:
+                owner = self._owners.get((table, key), "nlpkit")
+                raise NlpkitError(f"{name} and {owner} both have '{key}' under [{table}].")
+        for key, place in tables["backbones"].items():
+            if place.startswith("./"):  # a folder that the plugin ships
+                tables["backbones"][key] = str(resources.files(plugin) / place[2:])
+        self._owners |= dict.fromkeys(claims, name)
+        for table, values in tables.items():
+            self.data[table] |= values
         self._entries += offered
+
+    def has(self, kind: str, name: str) -> bool:
+        return any(entry.name == name for entry in self.entries(kind))
+
+    def usable(self, kind: str) -> Iterator[tuple[str, Any]]:
+        """Each name whose class imports, with the class."""
+        for entry in self.entries(kind):
+            with suppress(NlpkitError):
+                yield entry.name, self.load(kind, entry.name)
 
     def entries(self, kind: str) -> list[Entry]:
         return [entry for entry in self._entries if entry.kind == kind]
@@ -107,10 +143,17 @@ class Registry:
             listing["backbones"] = self.data["backbones"] | families
         return listing | ({"failed plugins": self.failures} if self.failures else {})
 
-    def task_defaults(self, task: str, demo: bool = False) -> dict[str, Any]:
-        defaults = dict(self.data["tasks"].get(task, {}))
-        demo_recipe = defaults.pop("demo", {})
-        return defaults | demo_recipe if demo else defaults
+    def task_defaults(self, task: str, *variants: str) -> dict[str, Any]:
+        """`variants` name tables to lay over them: a backbone's family, or "demo"."""
+        recipes = self.data["tasks"].get(task, {})
+        defaults = {key: value for key, value in recipes.items() if not isinstance(value, dict)}
+        for variant in variants:
+            defaults |= recipes.get(variant, {})
+        return defaults
+
+
+def _is_package(plugin: object) -> bool:
+    return hasattr(plugin, "__path__")
 
 
 @cache

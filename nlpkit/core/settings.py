@@ -1,5 +1,7 @@
 """The base of every component's settings."""
 
+from dataclasses import dataclass
+
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 
@@ -9,7 +11,14 @@ class Settings(BaseModel):
     A field marked `frozen` shapes the trained model, so it can't be changed on loading.
     """
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+@dataclass(frozen=True)
+class FromFile:
+    """Marks a list setting that users may give as a file, of lines or of rows with `columns`."""
+
+    columns: tuple[str, ...] = ()
 
 
 def describe(error: ValidationError) -> str:

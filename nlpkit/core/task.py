@@ -1,5 +1,6 @@
 """The Task interface: columns, token layout, head and loss."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +54,8 @@ class TaskState:
     """Values such as the labels, as JSON can hold them."""
     trained: bool = False
     """Whether it is ready for use, so that no weight may be missing."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that a published model comes with."""
 
 
 class Task(ABC):
@@ -63,12 +66,20 @@ class Task(ABC):
     """The inputs, then the reference."""
     metrics: tuple[str, ...]
     """The default metrics. The first picks the best checkpoint."""
+    needs: ClassVar[str] = "states"
+    """The backbone's ability: states, source-to-target, infilling or masking."""
+    special_tokens: ClassVar[tuple[str, ...]] = ("end",)
+    """Roles that are added to a tokenizer that lacks them."""
+    task_ids: ClassVar[int] = 0
     tokenizer_name: ClassVar[str] = "pretrained"
     decoder_name: ClassVar[str | None] = None
-    uses_lm_head: ClassVar[bool] = False
     most_dev_rows: ClassVar[int] = 1000
     """The limit on rows split off for dev."""
     baseline_name: ClassVar[str] = "baseline"
+    output_kind: ClassVar[str] = "label"
+    """How a page shows an output: label, spans, text, rewrite or continuation."""
+    couples_examples = False
+    """Whether `loss` compares examples, so that each process needs the whole batch."""
 
     def __init__(
         self,
@@ -87,6 +98,7 @@ class Task(ABC):
         self.parameters: dict[str, Tensor] = {}
         self.input_columns = self.columns[:-1]
         self._saved = state
+        self._warnings: set[str] = set()
         self.build()
 
     def build(self) -> None:
@@ -102,6 +114,11 @@ class Task(ABC):
         self.parameters[name] = self.backend.parameter(saved.astype(np.float32))
         return self.parameters[name]
 
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logging.getLogger(__name__).warning("%s", message)
+
     def state(self) -> TaskState:
         weights = {name: self.backend.numpy(value) for name, value in self.parameters.items()}
         return TaskState(weights, self.facts, trained=True)
@@ -110,6 +127,10 @@ class Task(ABC):
     def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
         """What this task can use of a published model, beside its backbone."""
         return TaskState()
+
+    @classmethod
+    def default_tokenizer(cls, family: str) -> str:
+        return cls.tokenizer_name
 
     @classmethod
     def demo(cls) -> list[Row]:
@@ -126,9 +147,24 @@ class Task(ABC):
         """Raise NlpkitError for a bad row. The engine adds where it is."""
 
     @classmethod
+    def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:
+        """Every label in the rows, to show their balance."""
+        return ()
+
+    @classmethod
+    def looks_swapped(cls, rows: Sequence[Row]) -> bool:
+        """Whether the first column seems to hold what the last should."""
+        return False
+
+    @classmethod
     def expand(cls, rows: list[Row], settings: Any) -> list[Row]:
         """The rows to train or evaluate on, for a task that cuts documents up."""
         return rows
+
+    @classmethod
+    def augment(cls, rows: list[Row], settings: Any) -> list[Row]:
+        """Further rows to train on, made from the training rows."""
+        return []
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
@@ -143,8 +179,12 @@ class Task(ABC):
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[Example]: ...
 
+    def vary(self, example: Example, rng: np.random.Generator, progress: float) -> Example:
+        """The example for one step, such as with noise. `progress` runs from 0 to 1."""
+        return example
+
     @abstractmethod
-    def loss(self, examples: Sequence[Example], rng: np.random.Generator) -> Tensor:
+    def loss(self, examples: Sequence[Example]) -> Tensor:
         """The sum of the examples' loss terms."""
 
     @abstractmethod
@@ -169,6 +209,42 @@ class Task(ABC):
     def baseline(self, inputs: Sequence[Row]) -> list[Any] | None:
         """Outputs that need no model, to score beside the model's."""
         return None
+
+    def export(self, peer: str) -> "Export":
+        raise NlpkitError(f"This task has no counterpart in {peer}.")
+
+
+@dataclass(frozen=True)
+class Export:
+    """A model as a peer library stores it, but for its tokenizer."""
+
+    checkpoint: Checkpoint
+    json_files: dict[str, Any] = field(default_factory=dict)
+
+
+class PretrainingTask(Task):
+    """A task on raw documents. They stay on disk, and `encode` is given a batch at a time."""
+
+    columns = (Column("text", ("content", "document", "body", "正文", "内容", "文本")),)
+    metrics = ()
+    baseline_name = "before training"
+
+    @abstractmethod
+    def measure(self, examples: Sequence[Example]) -> dict[str, tuple[float, int]]:
+        """Named sums and their counts, one of them "loss"."""
+
+    def summarise(self, means: dict[str, float]) -> dict[str, float]:
+        return means
+
+    def require_predictions(self) -> None:
+        raise NlpkitError(
+            "A pretrained model has nothing to predict yet. Train it for a task: "
+            "nlpkit run TASK --backbone MODEL --train FILE"
+        )
+
+    def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
+        self.require_predictions()
+        return []
 
 
 class EmbeddingTask(Task):

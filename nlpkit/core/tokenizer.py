@@ -12,13 +12,23 @@ class Tokenizer(ABC):
     """Text that spells a special token is encoded as ordinary text."""
 
     special: dict[str, int]
-    """Ids by role, for the roles it has: pad, unk, start, end, mask, query, noise."""
+    """Ids by role, for the roles it has: pad, unk, start, end, mask, gap, query, noise."""
 
     doubles_separator: bool = False
     """Whether two end tokens stand between a pair's texts, in one segment, as RoBERTa's do."""
 
     origins: Sequence[Sequence[int]] | None = None
-    """Set by `fit` if the vocabulary is new: for each id, the backbone's ids it starts from."""
+    """For each id, the backbone's ids that it starts from. By default, found by `spellings`."""
+
+    @property
+    def special_ids(self) -> set[int]:
+        """Every id that stands for no text."""
+        return set(self.special.values())
+
+    @property
+    def opening(self) -> list[int]:
+        """What comes before a text."""
+        return [self.special["start"]] if "start" in self.special else []
 
     def special_id(self, *roles: str) -> int:
         """The id of the first of these roles that the tokenizer has."""
@@ -31,9 +41,23 @@ class Tokenizer(ABC):
         )
 
     @classmethod
-    def fit(cls, folder: Path, texts: Iterable[str]) -> Self:
-        """Make a tokenizer for the backbone in `folder` and these training texts."""
-        return cls.load(folder)
+    def fit(cls, base: "Tokenizer", texts: Iterable[str]) -> "Tokenizer":
+        """Make a tokenizer from the backbone's own, `base`, and the training texts."""
+        return base
+
+    def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
+        """Give each of these texts, then each of these roles, the next id."""
+        raise NlpkitError(f"This tokenizer can't add {[*tokens, *roles]}. Choose another.")
+
+    def spellings(self) -> list[str]:
+        """Each id's exact text, with a space before it if it begins a word, or "" for none."""
+        return [self.decode([token]) for token in range(len(self))]
+
+    def export(self, folder: Path, peer: str) -> None:
+        """Write the files that the peer library reads, tokenizer_config.json among them."""
+        raise NlpkitError(
+            "This model's tokenizer exists only in nlpkit. Train it with --tokenizer pretrained."
+        )
 
     @classmethod
     @abstractmethod

@@ -1,7 +1,7 @@
 """A batch of tokens without padding, and which token may see which."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self, TypeAlias
 
@@ -13,7 +13,7 @@ Array: TypeAlias = NDArray[Any]
 UNSEEN = 1 << 30
 """The level of a token that no other token sees."""
 
-_PER_TOKEN = ("ids", "positions", "segments", "levels", "reaches")
+_PER_TOKEN = ("ids", "positions", "segments", "tasks", "levels", "reaches")
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Tokens:
     ids: Array
     positions: Array
     segments: Array
+    tasks: Array
     levels: Array
     reaches: Array
     lengths: Array
@@ -36,14 +37,14 @@ class Tokens:
     def bidirectional(cls, sequences: Sequence[Sequence[int]]) -> Self:
         ids = np.fromiter(chain.from_iterable(sequences), np.int64)
         lengths = np.array([len(sequence) for sequence in sequences])
-        positions = np.concatenate([np.arange(length) for length in lengths])
+        positions = np.arange(len(ids)) - (np.cumsum(lengths) - lengths).repeat(lengths)
         zeros = np.zeros_like(ids)
-        return cls(ids, positions, zeros, zeros, zeros, lengths)
+        return cls(ids, positions, zeros, zeros, zeros, zeros, lengths)
 
     @classmethod
     def join(cls, *parts: Self) -> Self:
         """Put each sequence of one part before the same sequence of the next."""
-        owners = np.concatenate([np.repeat(np.arange(len(p.lengths)), p.lengths) for p in parts])
+        owners = np.concatenate([part.owners for part in parts])
         order = np.argsort(owners, kind="stable")
         per_token = {
             name: np.concatenate([getattr(part, name) for part in parts])[order]
@@ -56,6 +57,22 @@ class Tokens:
         per_token = {name: getattr(self, name)[span] for name in _PER_TOKEN}
         return type(self)(**per_token, lengths=self.lengths[start:stop])
 
+    def where(self, kept: Array) -> Self:
+        per_token = {name: getattr(self, name)[kept] for name in _PER_TOKEN}
+        lengths = np.bincount(self.owners[kept], minlength=len(self.lengths))
+        return type(self)(**per_token, lengths=lengths)
+
+    def causal(self) -> Self:
+        """The same, but that a token of level 0 sees nothing after itself."""
+        order = np.arange(len(self.ids)) - len(self.ids)
+        levels = np.where(self.levels == 0, order, self.levels)
+        return replace(self, levels=levels, reaches=np.where(self.levels == 0, order, self.reaches))
+
+    @property
+    def owners(self) -> Array:
+        """Each token's sequence."""
+        return np.arange(len(self.lengths)).repeat(self.lengths)
+
     @property
     def starts(self) -> Array:
         return np.asarray(np.cumsum(self.lengths) - self.lengths)
@@ -64,7 +81,7 @@ class Tokens:
         """[sequences, longest, longest]: whether i sees j. Padding sees itself alone."""
         index, real = grid(self.starts, self.lengths)
         levels = np.where(real, self.levels[index], UNSEEN)
-        reaches = np.where(real, self.reaches[index], -1)
+        reaches = np.where(real, self.reaches[index], -UNSEEN)
         sees = levels[:, None, :] <= reaches[:, :, None]
         return np.asarray(sees | np.eye(index.shape[1], dtype=bool))
 

@@ -1,8 +1,10 @@
-"""A task's rows from a file or a list, every one checked."""
+"""A task's rows from a file, a folder or a list, every one checked."""
 
+import logging
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -10,19 +12,55 @@ from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import LIST_SEPARATOR, Column, Row, Task
+from nlpkit.engine import limits
+from nlpkit.engine.data_file import DataFile
 from nlpkit.engine.headers import ColumnChoice, Sample, header_row, known_names
 from nlpkit.engine.tables import Table, line_table, read_table, table_of
-from nlpkit.engine.text_file import TextFile
+
+logger = logging.getLogger(__name__)
 
 Data: TypeAlias = str | Path | Iterable[Any]
 Record: TypeAlias = dict[str, Any]
 
-_SAMPLE_ROWS = 1000
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 1000, 2_000_000
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_DATA_FILE = re.compile(r"\.(txt|md|csv|tsv|jsonl?|ndjson|xlsx|parquet|bio|bmes|conll)(\.gz)?$")
 
 
-class Dataset:
-    """Some columns of a table. Every pass reads it afresh, so a file may be larger than memory."""
+class Rows(ABC):
+    """Every pass reads them afresh, so they may be larger than memory."""
+
+    name: str
+    skipped = 0
+    """Bad rows left out in the last pass, if that was asked for."""
+
+    @abstractmethod
+    def rows(self, task: type[Task] | None = None) -> Iterator[Row]:
+        """With a `task`, each row must also be full, and pass the task's check."""
+
+    @abstractmethod
+    def records(self) -> Iterator[Record]:
+        """Every column of each row, to carry along to the output."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The format, the encoding, and the column that each of the task's was read from."""
+
+    def labelled_rows(self, task: type[Task]) -> Iterator[Row]:
+        is_empty = True
+        for row in self.rows(task):
+            is_empty = False
+            yield row
+        if is_empty:
+            raise NlpkitError(f"{self.name} has no {'good ' * bool(self.skipped)}rows.")
+
+    def count(self) -> int:
+        """Read it all once, so that a bad row is found before any work is done."""
+        return sum(1 for _ in self.rows())
+
+
+class Dataset(Rows):
+    """Some columns of a table."""
 
     def __init__(
         self,
@@ -30,23 +68,27 @@ class Dataset:
         columns: Sequence[Column],
         choice: ColumnChoice = None,
         others: Sequence[Column] = (),
+        *,
+        file: DataFile | None = None,
+        skip_bad: bool = False,
     ) -> None:
         """`others` are columns that the table may also have."""
-        self._table = table
-        top = [row for _, row in islice(table.rows(), _SAMPLE_ROWS)]
-        self._skipped, header = 0, None
+        self.name, self._table, self._file, self._skip_bad = table.name, table, file, skip_bad
+        top = _first(row for _, row in table.rows() if not isinstance(row, NlpkitError))
+        self._above_data, header = 0, None
         if top and isinstance(top[0], dict):
-            header = list(dict.fromkeys(k for row in top if isinstance(row, dict) for k in row))
+            keys = (str(key) for row in top if isinstance(row, dict) for key in row)
+            header = list(dict.fromkeys(keys))
         elif top and table.delimited:
             at = header_row(top, known_names([*columns, *others], choice))
             if at is not None:
-                self._skipped, header = at + 1, [cell.strip() for cell in top[at]]
+                self._above_data, header = at + 1, [cell.strip() for cell in top[at]]
         self._header = header
         widths = Counter(len(row) for row in top)
         self._width = (
             len(header) if header else max(widths, key=lambda w: (widths[w], w), default=0)
         )
-        rows = [cells for _, cells, _ in islice(self._cells(), _SAMPLE_ROWS)]
+        rows = _first(cells for _, cells, _ in self._cells())
         sample = Sample(table.name, header, rows)
         self.places = sample.locate(columns, choice, len(others)) if rows else {}
         names = [name or "id" for name in header or []]
@@ -56,21 +98,29 @@ class Dataset:
         self._names = [f"{a}_{n + 1}" if a in names[:n] else a for n, a in enumerate(names)]
 
     def rows(self, task: type[Task] | None = None) -> Iterator[Row]:
-        """With a `task`, each row must also be full, and pass the task's check."""
         columns, indices = list(self.places), list(self.places.values())
-        for place, cells, _ in self._cells():
+        for place, cells, original in self._cells():
+            values = [cells[index] for index in indices]
+            if not task and None in values:  # a null is an empty input, but an absent key is not
+                keys = (self._header[index] if self._header else None for index in indices)
+                nulls = [key is None or key in original for key in keys]
+                values = [
+                    "" if v is None and null else v for v, null in zip(values, nulls, strict=True)
+                ]
             try:
-                row = as_row([cells[index] for index in indices], columns)
+                row = as_row(values, columns)
                 if task:
                     if "" in row:
                         raise NlpkitError(f"the {columns[row.index('')].name} is empty")
                     task.check(row)
             except NlpkitError as error:
-                raise NlpkitError(f"{self._where(place)}: {error}.") from error
-            yield row
+                self._refuse(f"{self._where(place)}: {error}.", offers_to_skip=bool(task))
+            else:
+                yield row
+        if self.skipped:
+            logger.warning("%d bad rows are left out. The first: %s", self.skipped, self._first_bad)
 
     def records(self) -> Iterator[Record]:
-        """Every column of each row, to carry along to the output."""
         for _, cells, original in self._cells():
             record = dict(zip(self._names, cells, strict=True))
             yield record | original if isinstance(original, dict) else record
@@ -79,60 +129,150 @@ class Dataset:
         """The one column's cells, as the file has them."""
         return (cells[index] for _, cells, _ in self._cells() for index in self.places.values())
 
-    def count(self) -> int:
-        """Read it all once, so that a bad row is found before any work is done."""
-        return sum(1 for _ in self.rows())
+    def describe(self) -> dict[str, Any]:
+        is_text = self._file and not self._file.binary_format
+        return {
+            "format": self._table.format,
+            "encoding": self._file.encoding.replace("_", "-") if self._file and is_text else None,
+            "columns": {
+                column.name: (self._header and self._header[index]) or index + 1
+                for column, index in self.places.items()
+            },
+            "skipped": self.skipped,
+        }
 
     def _where(self, place: int) -> str:
-        return f"{self._table.name}, {self._table.unit} {place}"
+        return f"{self.name}, {self._table.unit} {place}"
+
+    def _refuse(self, problem: str, offers_to_skip: bool = False) -> None:
+        if not self._skip_bad:
+            offer = " Mend it, or add --set skip_bad_rows=true to leave such rows out."
+            raise NlpkitError(problem + offer * offers_to_skip)
+        if not self.skipped:
+            self._first_bad = problem
+        self.skipped += 1
 
     def _cells(self) -> Iterator[tuple[int, list[Any], Any]]:
         width, objects = self._width, bool(self._header) and not self._table.delimited
-        for place, row in islice(self._table.rows(), self._skipped, None):
-            if isinstance(row, dict) != objects:
-                raise NlpkitError(f"{self._where(place)} is of another kind than the first.")
-            cells = [row.get(name) for name in self._header or ()] if objects else row
-            if len(cells) < width or any(cell != "" for cell in cells[width:]):
-                too_many = self._table.delimited and len(cells) > width
-                raise NlpkitError(
-                    f"{self._where(place)} has {len(cells)} columns where {width} are expected."
+        self.skipped = 0
+        for place, row in islice(self._table.rows(), self._above_data, None):
+            if isinstance(row, NlpkitError):
+                self._refuse(str(row))
+            elif isinstance(row, dict) != objects:
+                self._refuse(f"{self._where(place)} is of another kind than the first.")
+            elif objects:
+                yield place, [row.get(name) for name in self._header or ()], row
+            elif len(row) >= width and all(cell == "" for cell in row[width:]):
+                yield place, row[:width], row
+            elif row != [""]:
+                too_many = self._table.unit == "line" and self._table.delimited and len(row) > width
+                self._refuse(
+                    f"{self._where(place)} has {len(row)} columns where {width} are expected."
                     + " Quote a text that contains the separator." * too_many
                 )
-            yield place, cells[:width], row
+
+
+def _first(rows: Iterable[Any]) -> list[Any]:
+    sample, size = [], 0
+    for row in islice(rows, _SAMPLE_ROWS):
+        sample.append(row)
+        if (size := size + len(str(row))) > _SAMPLE_CHARACTERS:
+            break
+    return sample
+
+
+class Folder(Rows):
+    """The rows of every data file within a folder, in the order of the files' paths."""
+
+    def __init__(self, path: Path, read: Callable[[Path], Dataset]) -> None:
+        self.name, self._root, self._read = str(path), path, read
+        files = sorted(file for file in path.rglob("*") if file.is_file())
+        # Hidden files, and the locks that Excel leaves beside an open workbook.
+        files = [
+            f for f in files if not re.search(r"(^|/)(\.|~\$)", f.relative_to(path).as_posix())
+        ]
+        self._files = [file for file in files if _DATA_FILE.search(file.name.lower())]
+        if not self._files:
+            raise NlpkitError(
+                f"{path} holds no .txt, .csv, .tsv, .json(l), .xlsx or .parquet file."
+            )
+        if others := sorted(set(files) - set(self._files)):
+            logger.warning("%d files, such as %s, aren't data files.", len(others), others[0])
+
+    def rows(self, task: type[Task] | None = None) -> Iterator[Row]:
+        self.skipped, columns = 0, None
+        for dataset in map(self._read, self._files):
+            if dataset.places and (columns := columns or list(dataset.places)) != [*dataset.places]:
+                raise NlpkitError(f"{dataset.name} has other columns than the files before it.")
+            yield from dataset.rows(task)
+            self.skipped += dataset.skipped
+
+    def records(self) -> Iterator[Record]:
+        for file in self._files:
+            name = file.relative_to(self._root).as_posix()
+            yield from ({"file": name} | record for record in self._read(file).records())
+
+    def describe(self) -> dict[str, Any]:
+        first = next(dataset for dataset in map(self._read, self._files) if dataset.places)
+        return first.describe() | {"files": len(self._files), "skipped": self.skipped}
 
 
 def labelled_rows(data: Data, task: type[Task], choice: ColumnChoice = None) -> list[Row]:
-    if isinstance(data, str | Path):
-        file = TextFile(data)
-        if own := task.parse(file.lines()):
-            table = Table(file.name, lambda: ((n, list(row)) for n, row in own.items()))
-            choice = range(1, len(task.columns) + 1)
+    return list(labelled_dataset(data, task, choice).labelled_rows(task))
+
+
+def labelled_dataset(
+    data: Data, task: type[Task], choice: ColumnChoice = None, skip_bad: bool = False
+) -> Rows:
+    def read(path: str | Path) -> Dataset:
+        file, columns = DataFile(path), choice
+        lines = file.lines(clip=limits.LINE_CHARACTERS)
+        if len(task.columns) == 1 and _is_lines(file, choice):
+            table = line_table(file, keeps_blank=False)
+        elif not file.binary_format and (own := task.parse(lines)):
+            numbered = [(n, list(row)) for n, row in own.items()]
+            table = Table(file.name, lambda: iter(numbered), "the task's own")
+            columns = range(1, len(task.columns) + 1)
         else:
             table = read_table(file, known_names(task.columns, choice))
-    else:
-        items = list(iterate_rows(data))
-        table = table_of("The data", items, "row")
-        if items and isinstance(items[0], list | tuple) and len(items[0]) <= len(task.columns):
-            choice = choice or range(1, len(items[0]) + 1)
-    rows = list(Dataset(table, task.columns, choice).rows(task))
-    if not rows:
-        raise NlpkitError(f"{table.name} has no rows.")
-    return rows
+        return Dataset(table, task.columns, columns, file=file, skip_bad=skip_bad)
+
+    if isinstance(data, str | Path):
+        return _file_or_folder(data, read)
+    items = list(iterate_rows(data))
+    if items and isinstance(items[0], list | tuple) and len(items[0]) <= len(task.columns):
+        choice = choice or range(1, len(items[0]) + 1)
+    return Dataset(table_of("The data", items, "row"), task.columns, choice, skip_bad=skip_bad)
 
 
 def input_dataset(
     data: Data, columns: Sequence[Column], others: Sequence[Column], choice: ColumnChoice
-) -> Dataset:
-    """Rows of `columns`, none of them optional. For one column, a .txt is one text a line."""
+) -> Rows:
+    """Rows of `columns`, none of them optional."""
     columns = [replace(column, optional=False) for column in columns]
     if not isinstance(data, str | Path):
         return Dataset(table_of("The input", iterate_rows(data), "row"), columns, choice, others)
-    file = TextFile(data)
-    if len(columns) == 1 and file.suffix == ".txt" and not choice:
-        return Dataset(line_table(file), columns)
-    return Dataset(
-        read_table(file, known_names([*columns, *others], choice)), columns, choice, others
-    )
+    return _file_or_folder(data, lambda path: input_file(path, columns, others, choice))
+
+
+def input_file(
+    path: str | Path, columns: Sequence[Column], others: Sequence[Column], choice: ColumnChoice
+) -> Dataset:
+    file = DataFile(path)
+    if len(columns) == 1 and _is_lines(file, choice):
+        return Dataset(line_table(file), columns, file=file)
+    table = read_table(file, known_names([*columns, *others], choice))
+    return Dataset(table, columns, choice, others, file=file)
+
+
+def _is_lines(file: DataFile, choice: ColumnChoice) -> bool:
+    """For one column, a .txt is one text a line."""
+    return file.suffix in (".txt", ".md") and not choice and not file.binary_format
+
+
+def _file_or_folder(path: str | Path, read: Callable[[Any], Dataset]) -> Rows:
+    folder = Path(path).expanduser()
+    return Folder(folder, read) if str(path) and folder.is_dir() else read(path)
 
 
 def iterate_rows(data: Iterable[Any]) -> Iterator[Any]:
@@ -154,6 +294,8 @@ def _as_text(cell: Any, column: Column) -> str:
             found = "missing" if cell is None else f"not text: {str(cell)[:60]}"
             raise NlpkitError(f"the {column.name} is {found}")
         cell = LIST_SEPARATOR.join(map(str, cell)) if isinstance(cell, list) else str(cell)
+    if len(cell) > limits.TEXT_CHARACTERS:
+        raise NlpkitError(f"the {column.name} has over {limits.TEXT_CHARACTERS:,} characters")
     if _SURROGATE.search(cell):
         raise NlpkitError(f"the {column.name} holds half of a character")
     return str(cell)

@@ -1,5 +1,6 @@
 """Write files whole or not at all."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -11,18 +12,28 @@ from nlpkit.core.errors import NlpkitError
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "space" in str(error)
+        mend = " Free some space, then run the same command again." * full
+        raise NlpkitError(f"Can't write {path}: {error.strerror or error}.{mend}") from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` if nothing goes wrong."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield partial
+            with partial.open("r+b") as file:
+                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise NlpkitError(f"Can't write {path}: {error.strerror or error}.") from error
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -127,7 +127,7 @@ class Sample:
         indices = [
             index
             for index, cells in enumerate(zip(*self.rows, strict=True))
-            if (self.header and self.header[index]) or any(cell != "" for cell in cells)
+            if (self.header and self.header[index]) or any(cell not in ("", None) for cell in cells)
         ] or [0]
         first = [str(row[indices[0]]).strip() for row in self.rows]
         name = key(self.header[indices[0]]) if self.header else None

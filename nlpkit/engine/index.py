@@ -60,6 +60,10 @@ class Index:
         }
         self._refuse_another_model(about)
 
+    @staticmethod
+    def exists(path: str | Path) -> bool:
+        return (Path(path).expanduser() / _VECTORS).exists()
+
     def __len__(self) -> int:
         return len(self._vectors) if (self.path / _VECTORS).exists() else 0
 

@@ -1,19 +1,16 @@
 """Build a model: from a run folder, from a published model, or to be trained."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from nlpkit.core.backbone import Backbone, Checkpoint
+from nlpkit.core.backbone import Changes, Checkpoint
 from nlpkit.core.backend import Backend
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
-from nlpkit.core.task import Row, Task, TaskState
-from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.engine.checkpoints import read_checkpoint
-from nlpkit.engine.hub import find_model
+from nlpkit.core.task import LIST_SEPARATOR, Row, Task, TaskState
 from nlpkit.engine.model import Model
-from nlpkit.engine.run_folder import RunFolder, StoredRun
+from nlpkit.engine.processes import place
 from nlpkit.engine.settings import (
     Choices,
     MachineSettings,
@@ -22,6 +19,8 @@ from nlpkit.engine.settings import (
     pick,
     refuse_unknown,
 )
+from nlpkit.engine.sources import Source
+from nlpkit.engine.vocabulary import Vocabulary, check_size, fit_vocabulary
 
 
 def load(model: str | Path, *, task: str | None = None, **settings: Any) -> Model:
@@ -30,81 +29,101 @@ def load(model: str | Path, *, task: str | None = None, **settings: Any) -> Mode
     `settings` choose the backend, device, precision, decoder and so on.
     """
     given = {key: value for key, value in settings.items() if value is not None}
-    folder = find_model(model)
-    stored = RunFolder(folder).read() if RunFolder(folder).exists() else _adopt(model, folder, task)
-    if task not in (None, stored.task):
-        raise NlpkitError(f"{model} was trained for {stored.task}, not {task}. Leave out --task.")
-    values = stored.settings | given
-    choices, machine = choose(stored.task, values), pick(MachineSettings, given)
-    refuse_unknown(given, [machine, *choices.all_settings()], training=False)
-    tokenizer = registry().load("tokenizer", values["tokenizer"]).load(folder)
-    backbone = _backbone(stored.backbone, tokenizer, choices.task, start_backend(machine)[1])
-    built = choices.task(choices.task_settings, backbone, tokenizer, choices.decoder, stored.state)
-    name = str(folder.resolve() if Path(model).expanduser().is_dir() else model)
-    return Model(built, with_default_metrics(stored.task, built, values), name, folder)
+    source, machine = Source(model), pick(MachineSettings, given)
+    if source.run and task not in (None, source.run["task"]):
+        raise NlpkitError(
+            f"{model} was trained for {source.run['task']}, not {task}. Leave out --task."
+        )
+    backend_kind = choose_backend(machine, source)
+    name, checkpoint, state = _trained_for(source, source.run["task"] if source.run else task)
+    choices = choose(name, state.settings | given)
+    own = pick(backend_kind.Settings, given)
+    refuse_unknown(given, [machine, own, *choices.all_settings()], training=False)
+    backend = start_backend(backend_kind, machine, own)
+    tokenizer = source.tokenizer()
+    check_size(tokenizer, checkpoint.config.get("vocab_size", len(tokenizer)))
+    backbone = source.kind(checkpoint, backend, Changes(lm_head=choices.task.needs != "states"))
+    built = choices.task(choices.task_settings, backbone, tokenizer, choices.decoder, state)
+    return Model(built, choices.suited_to(built), source.lasting_name, source.folder)
 
 
-def with_default_metrics(name: str, task: Task, values: Mapping[str, Any]) -> Choices:
-    """A built task knows which metrics suit its data."""
-    return choose(name, {"metric": list(task.metrics), **values})
-
-
-def start_backend(machine: MachineSettings) -> tuple[str, Backend]:
-    """The named backend, or else the first that is installed."""
+def choose_backend(machine: MachineSettings, source: Source | None = None) -> type[Backend]:
+    """The named one, or else the bridge's or the launcher's, or else the first installed."""
     entries = registry().entries("backend")
-    name = machine.backend or next((entry.name for entry in entries if entry.installed), None)
+    bridged = source.kind.backend_name if source else None
+    if source and bridged and machine.backend not in (None, bridged):
+        raise NlpkitError(f"{source.name} goes through a bridge that needs --backend {bridged}.")
+    name = machine.backend or bridged or place().backend
+    name = name or next((entry.name for entry in entries if entry.installed), None)
     if name is None:
         commands = " or ".join(entry.install_command for entry in entries)
         raise NlpkitError(f"No backend is installed. In a clone of nlpkit, run: {commands}")
-    return name, registry().load("backend", name)(machine.device, machine.precision)
+    kind: type[Backend] = registry().load("backend", name)
+    return kind
+
+
+def start_backend(kind: type[Backend], machine: MachineSettings, settings: Any) -> Backend:
+    backend, here = kind(machine.device, machine.precision, settings), place()
+    if machine.devices > 1:
+        if here.world == 1:
+            raise NlpkitError(
+                "A loaded model runs on one device. For several, use --devices with the predict "
+                "and embed commands, or start this program under torchrun."
+            )
+        backend.join(here.rank, here.world, here.local_rank)
+    return backend
 
 
 def prepare_task(
-    choices: Choices, recipe: TrainingSettings, backend: Backend, rows: list[Row]
-) -> Task:
+    choices: Choices,
+    recipe: TrainingSettings,
+    backend: Backend,
+    rows: Sequence[Row],
+    source: Source | None = None,
+) -> tuple[Task, Vocabulary]:
     """The task on its pretrained backbone, with a tokenizer and facts from these rows."""
-    kind, tokenizer_kind = choices.task, registry().load("tokenizer", recipe.tokenizer)
-    folder = find_model(recipe.backbone)
-    if RunFolder(folder).exists():
-        earlier = RunFolder(folder).read()
-        same_task = earlier.task == choices.task_name
-        checkpoint, state = earlier.backbone, earlier.state if same_task else TaskState()
+
+    def texts() -> Iterator[str]:
+        return (text.replace(LIST_SEPARATOR, "") for row in rows for text in row)
+
+    kind, source = choices.task, source or Source(recipe.backbone)
+    source.require(choices.task_name, kind)
+    vocabulary = fit_vocabulary(source, kind, recipe, texts)
+    facts = kind.study(rows, vocabulary.tokenizer, choices.task_settings)
+    if recipe.from_scratch:
+        checkpoint, state = Checkpoint(source.config, {}), TaskState()
     else:
-        checkpoint = read_checkpoint(folder)
-        state = kind.adopt(checkpoint, folder)
-    tokenizer = tokenizer_kind.fit(folder, (text for row in rows for text in row))
-    state = kind.inherit(state, kind.study(rows, tokenizer, choices.task_settings))
-    shape = {"layers": recipe.layers, "dropout": recipe.dropout}
-    backbone = _backbone(checkpoint, tokenizer, kind, backend, **shape)
-    return kind(choices.task_settings, backbone, tokenizer, choices.decoder, state)
-
-
-def _adopt(model: str | Path, folder: Path, task: str | None) -> StoredRun:
-    """A published model, as the task asked for or the first task that can use it as it is."""
-    checkpoint = read_checkpoint(folder)
-    for name in [task] if task else [entry.name for entry in registry().entries("task")]:
-        try:
-            kind = registry().load("task", name)
-        except NlpkitError:
-            if task:
-                raise
-            continue
-        if (state := kind.adopt(checkpoint, folder)).trained:
-            return StoredRun(name, {"tokenizer": kind.tokenizer_name}, checkpoint, state)
-    raise NlpkitError(
-        f"{model} has not been trained for {task or 'any task'}. "
-        f"Train it: nlpkit run {task or 'TASK'} --backbone {model} --train FILE"
+        checkpoint, state = source.read(kind)
+    if source.run and source.run["task"] != choices.task_name:
+        state = TaskState(state.weights)
+    changes = Changes(
+        layers=recipe.layers,
+        dropout=recipe.dropout,
+        origins=vocabulary.tokenizer.origins,
+        lm_head=kind.needs != "states",
+        tasks=kind.task_ids,
+        random_seed=recipe.seed if recipe.from_scratch else None,
     )
+    backbone = source.kind(checkpoint, backend, changes)
+    source.forget_weights()
+    state = kind.inherit(state, facts)
+    task = kind(choices.task_settings, backbone, vocabulary.tokenizer, choices.decoder, state)
+    return task, vocabulary
 
 
-def _backbone(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, task: type[Task], backend: Backend, **shape: Any
-) -> Backbone:
-    needed = max(map(max, tokenizer.origins)) + 1 if tokenizer.origins else len(tokenizer)
-    if needed > checkpoint.config.get("vocab_size", needed):
-        raise NlpkitError(
-            "The tokenizer has more tokens than the model's vocab_size. "
-            "Check that both come from the same model."
-        )
-    kind: type[Backbone] = registry().load("backbone", checkpoint.config["model_type"])
-    return kind(checkpoint, backend, origins=tokenizer.origins, lm_head=task.uses_lm_head, **shape)
+def _trained_for(source: Source, task: str | None) -> tuple[str, Checkpoint, TaskState]:
+    """The task asked for, or the first that can use the model as it is."""
+    named = [(task, registry().load("task", task))] if task else registry().usable("task")
+    for name, kind in named:
+        if task:
+            source.require(name, kind)
+        elif kind.needs not in source.kind.abilities(source.config):
+            continue
+        checkpoint, state = source.read(kind)
+        if state.trained:
+            source.forget_weights()
+            return name, checkpoint, state
+    raise NlpkitError(
+        f"{source.name} has not been trained for {task or 'any task'}. "
+        f"Train it: nlpkit run {task or 'TASK'} --backbone {source.name} --train FILE"
+    )

@@ -1,9 +1,11 @@
 """A model that is ready to predict, to embed and to be evaluated."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
+import copy
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,32 +13,30 @@ import numpy as np
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
-from nlpkit.core.task import LIST_SEPARATOR, Column, EmbeddingTask, Row, Task, TaskState
+from nlpkit.core.task import (
+    LIST_SEPARATOR,
+    Column,
+    EmbeddingTask,
+    PretrainingTask,
+    Row,
+    Task,
+    TaskState,
+)
 from nlpkit.core.tokens import Array
-from nlpkit.engine.data import Data, Dataset, as_row, input_dataset, iterate_rows, labelled_rows
+from nlpkit.engine.data import Data, Rows, as_row, input_dataset, iterate_rows, labelled_rows
+from nlpkit.engine.evaluation import Evaluation
 from nlpkit.engine.headers import ColumnChoice
+from nlpkit.engine.read_ahead import tokenized_ahead
 from nlpkit.engine.scoring import apply_metrics, metric_inputs
-from nlpkit.engine.settings import Choices, flatten, pick
+from nlpkit.engine.settings import Choices, choose, pick
+
+logger = logging.getLogger(__name__)
 
 TEXT = Column("text", ("sentence", "query", "title", "content", "input", "文本", "标题", "内容"))
 
 # Inputs are sorted by length within a chunk, so a larger one wastes less and holds more.
-_CHUNK_ROWS = 4096
-_SAMPLES = 3
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    rows: int
-    metrics: dict[str, float]
-    baseline: dict[str, float]
-    baseline_name: str
-    samples: list[dict[str, Any]]
-    merit: float
-    """Higher is better."""
-
-    def summary(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("metrics", "baseline", "rows", "samples")}
+_CHUNK_ROWS, _GENERATED_CHUNK_ROWS, _CHUNK_CHARACTERS = 4096, 512, 1_000_000
+_MEASURED = 16
 
 
 class Model:
@@ -56,10 +56,20 @@ class Model:
 
     def stream(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[Any]:
         """As `predict`, reading the inputs and giving the outputs a chunk at a time."""
-        self.task.require_predictions()
-        return self._outputs(inputs)
+        return chain.from_iterable(self.predict_chunks(inputs))
 
-    def read_inputs(self, data: Data, columns: ColumnChoice = None) -> Dataset:
+    def predict_chunks(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[list[Any]]:
+        self.task.require_predictions()
+        return self._output_chunks(inputs)
+
+    def varied(self, **settings: Any) -> "Model":
+        """The same weights, with other settings for decoding."""
+        choices = choose(self.choices.task_name, {**self.choices.values, **settings})
+        task = copy.copy(self.task)
+        task.settings, task.decoder = choices.task_settings, choices.decoder
+        return Model(task, choices.suited_to(task), self.name, self.folder)
+
+    def read_inputs(self, data: Data, columns: ColumnChoice = None) -> Rows:
         return input_dataset(data, self.task.input_columns, self.task.columns[-1:], columns)
 
     def embed(self, texts: str | Iterable[str], role: str | None = None) -> Array:
@@ -72,10 +82,11 @@ class Model:
     def embed_chunks(
         self, texts: Iterable[str | Sequence[str]], role: str | None = None
     ) -> Iterator[Array]:
-        for chunk in _chunks(texts, [TEXT]):
-            with self.task.backend.inference():
-                vectors = self.embedder.embed([text for (text,) in chunk], self._batch_size, role)
-            yield vectors
+        def vectors(task: Any, rows: list[Row]) -> Any:
+            return task.embed([text for (text,) in rows], self._batch_size, role)
+
+        for task, chunk in tokenized_ahead(_chunks(texts, [TEXT], _CHUNK_ROWS), self.embedder):
+            yield np.asarray(self._shared(chunk, partial(vectors, task)), np.float32)
 
     @property
     def dimension(self) -> int:
@@ -87,12 +98,17 @@ class Model:
         if isinstance(task, EmbeddingTask):
             return task
         kind: type[EmbeddingTask] = registry().load("task", registry().data["embedder"])
-        settings = pick(kind.Settings, flatten([task.settings]))
+        settings = pick(kind.Settings, {"max_length": getattr(task.settings, "max_length", None)})
         return kind(settings, task.backbone, task.tokenizer, None, TaskState())
 
     def evaluate(self, data: Data, columns: ColumnChoice = None) -> Evaluation:
         """Score a file, or rows of inputs and reference."""
         return self.evaluate_rows(labelled_rows(data, type(self.task), columns))
+
+    def count_questions(self, rows: list[Row]) -> int:
+        if isinstance(self.task, PretrainingTask):
+            return len(self.task.expand(rows, self.task.settings))
+        return len(self.questions(rows)[0])
 
     def questions(self, rows: list[Row]) -> tuple[list[Row], list[Any]]:
         inputs, references = self.task.questions(self.task.expand(rows, self.task.settings))
@@ -106,38 +122,91 @@ class Model:
         return inputs, references
 
     def evaluate_rows(self, rows: list[Row], calibrate: bool = False) -> Evaluation:
+        if isinstance(self.task, PretrainingTask):
+            return self._measure(self.task, rows)
         inputs, references = self.questions(rows)
-        outputs = [self.task.best_output(output) for output in self._outputs(inputs)]
+        outputs = [
+            self.task.best_output(output)
+            for chunk in self._output_chunks(inputs)
+            for output in chunk
+        ]
         if calibrate:
             outputs = self.task.calibrate(outputs, references)
         metrics = self.choices.metrics
         scores, merit = apply_metrics(metrics, outputs, references)
         trivial = self.task.baseline(inputs)
         baseline = apply_metrics(metrics, trivial, references)[0] if trivial else {}
-        samples = [
-            {
-                "input": " | ".join(inputs[n]).replace(LIST_SEPARATOR, " "),
-                "output": outputs[n],
-                "reference": references[n],
-            }
-            for n in range(0, len(inputs), -(-len(inputs) // _SAMPLES))
+        examples = [
+            {"input": " | ".join(row).replace(LIST_SEPARATOR, " "), "output": a, "reference": b}
+            for row, a, b in zip(inputs, outputs, references, strict=True)
         ]
-        return Evaluation(len(inputs), scores, baseline, self.task.baseline_name, samples, merit)
+        return Evaluation(len(inputs), scores, baseline, self.task.baseline_name, merit, examples)
 
-    def _outputs(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[Any]:
-        for chunk in _chunks(inputs, self.task.input_columns):
-            with self.task.backend.inference():
-                outputs = self.task.predict(chunk, self._batch_size)
-            yield from outputs
+    def _measure(self, task: PretrainingTask, documents: list[Row]) -> Evaluation:
+        """Held-out losses and accuracies, with the same random choices every time."""
+        ops, rng = task.backend, np.random.default_rng(0)
+        rows = task.expand(documents, task.settings)
+        examples = [task.vary(example, rng, 1.0) for example in task.encode(rows)]
+        if not examples:
+            raise NlpkitError("The held-out documents are too short to be measured.")
+        mine = sorted(examples[ops.rank :: ops.world], key=lambda example: example.tokens)
+        with ops.inference():
+            parts = [task.measure(mine[n : n + _MEASURED]) for n in range(0, len(mine), _MEASURED)]
+        totals: dict[str, Array] = defaultdict(lambda: np.zeros(2))
+        for part in chain.from_iterable(ops.exchange(parts)):
+            for name, sum_and_count in part.items():
+                totals[name] += sum_and_count
+        scores = task.summarise({name: float(t / n) for name, (t, n) in totals.items() if n})
+        return Evaluation(len(examples), scores, {}, task.baseline_name, -scores["loss"])
+
+    def _output_chunks(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[list[Any]]:
+        def outputs(task: Task, rows: list[Row]) -> list[Any]:
+            return task.predict(rows, self._batch_size)
+
+        size = _CHUNK_ROWS if self.task.needs == "states" else _GENERATED_CHUNK_ROWS
+        size *= self.task.backend.world
+        chunks = _chunks(inputs, self.task.input_columns, size)
+        for task, chunk in tokenized_ahead(chunks, self.task):
+            yield self._shared(chunk, partial(outputs, task))
+
+    def _shared(self, rows: list[Row], compute: Callable[[list[Row]], Any]) -> Any:
+        """Each process computes its share, and all get every result, in order."""
+        ops = self.task.backend
+        mine = rows[ops.rank :: ops.world]
+        results = self._within_memory(mine, compute) if mine else []
+        if ops.world == 1:
+            return results
+        shares = ops.exchange(results)
+        return [shares[n % ops.world][n // ops.world] for n in range(len(rows))]
+
+    def _within_memory(self, rows: list[Row], compute: Callable[[list[Row]], Any]) -> Any:
+        ops = self.task.backend
+        while True:
+            try:
+                with ops.inference():
+                    return compute(rows)
+            except Exception as error:
+                if not ops.is_out_of_memory(error):
+                    raise
+            if self._batch_size == 1:
+                raise NlpkitError("Out of memory. Lower max_length, or use a smaller model.")
+            self._batch_size //= 2
+            logger.warning("Out of memory: predict_batch_size is now %d.", self._batch_size)
 
 
-def _chunks(inputs: Iterable[Any], columns: Sequence[Column]) -> Iterator[list[Row]]:
+def _chunks(inputs: Iterable[Any], columns: Sequence[Column], size: int) -> Iterator[list[Row]]:
     def checked(n: int, value: Any) -> Row:
         try:
             return as_row(value if isinstance(value, list | tuple) else [value], columns)
         except NlpkitError as error:
             raise NlpkitError(f"Input {n}: {error}.") from error
 
-    rows = (checked(n, value) for n, value in enumerate(iterate_rows(inputs), 1))
-    while chunk := list(islice(rows, _CHUNK_ROWS)):
+    chunk, characters = [], 0
+    for n, value in enumerate(iterate_rows(inputs), 1):
+        chunk.append(checked(n, value))
+        characters += sum(map(len, chunk[-1]))
+        if len(chunk) == size or characters > _CHUNK_CHARACTERS:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
         yield chunk

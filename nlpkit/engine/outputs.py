@@ -3,9 +3,9 @@
 import csv
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from nlpkit.engine.files import replacing
 _SHEETS = {".csv": ",", ".tsv": "\t"}
 # A spreadsheet would run a cell that starts so. A plain number is harmless.
 _FORMULA = re.compile(r"(?!-[0-9.]+$)[=+\-@\t\r]")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_MOST_CELL_CHARACTERS, _MOST_SHEET_ROWS = 32_767, 1_048_576
 
 
 def with_output(record: Record, output: Any) -> Record:
@@ -64,19 +66,22 @@ def refuse_overwriting(source: str | None, target: str | None) -> None:
     if (
         source
         and target
-        and Path(source).expanduser().resolve() == Path(target).expanduser().resolve()
+        and Path(target).expanduser().resolve().is_relative_to(Path(source).expanduser().resolve())
     ):
-        raise NlpkitError("--output would overwrite --input. Choose another name.")
+        raise NlpkitError("--output would overwrite --input, or be within it. Choose another name.")
 
 
 def write_records(path: str | Path, records: Iterable[Record]) -> None:
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
+    if suffix == ".xlsx":
+        with replacing(path) as partial:
+            return _write_workbook(partial, records)
     if suffix not in (".jsonl", ".json", ".txt", *_SHEETS):
-        raise NlpkitError(f"Can't write {path}: use .jsonl, .json, .csv, .tsv or .txt.")
+        raise NlpkitError(f"Can't write {path}: use .jsonl, .json, .csv, .tsv, .xlsx or .txt.")
     # Excel needs the byte-order mark to read UTF-8.
     encoding = "utf-8-sig" if suffix in _SHEETS else "utf-8"
-    lines = (json.dumps(record, ensure_ascii=False) for record in records)
+    lines = (json.dumps(record, ensure_ascii=False, default=str) for record in records)
     with replacing(path) as partial, partial.open("w", encoding=encoding, newline="") as file:
         if suffix == ".jsonl":
             file.writelines(line + "\n" for line in lines)
@@ -87,7 +92,8 @@ def write_records(path: str | Path, records: Iterable[Record]) -> None:
         elif suffix == ".txt":
             file.writelines(_text_line(record.get("output")) for record in records)
         else:
-            _write_sheet(file, records, _SHEETS[suffix])
+            rows = (map(_guarded, row) for row in _sheet_rows(records))
+            csv.writer(file, delimiter=_SHEETS[suffix]).writerows(rows)
 
 
 def write_vectors(path: str | Path, chunks: Iterable[Array], shape: tuple[int, int]) -> None:
@@ -114,18 +120,50 @@ def _text_line(output: Any) -> str:
     return as_lines(output)
 
 
-def _write_sheet(file: TextIO, records: Iterable[Record], separator: str) -> None:
-    writer, names = csv.writer(file, delimiter=separator), None
+def _sheet_rows(records: Iterable[Record]) -> Iterator[list[Any]]:
+    names = None
     for record in records:
         if names is None:
             names = record.keys()
-            writer.writerow(map(_cell, names))
+            yield list(names)
         if extra := record.keys() - names:
             raise NlpkitError(f"Only some rows have {', '.join(extra)}. Write .jsonl to keep it.")
-        writer.writerow(_cell(record.get(name)) for name in names)
+        yield [
+            json.dumps(value, ensure_ascii=False, default=str)
+            if isinstance(value, list | dict)
+            else value
+            for value in map(record.get, names)
+        ]
 
 
-def _cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
+def _guarded(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+
+def _write_workbook(path: Path, records: Iterable[Record]) -> None:
+    import openpyxl  # slow to import
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell(value: Any) -> Any:
+        if (
+            value is None
+            or isinstance(value, float)
+            or (isinstance(value, int) and abs(value) < 1e15)
+        ):
+            return value
+        text = _NOT_IN_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", str(value))
+        if len(text) > _MOST_CELL_CHARACTERS:
+            raise NlpkitError("A text is too long for an Excel cell. Write .jsonl or .csv.")
+        made = openpyxl.cell.WriteOnlyCell(sheet, text)
+        made.data_type = "s"  # even if it starts with =
+        return made
+
+    try:
+        for n, row in enumerate(_sheet_rows(records)):
+            if n == _MOST_SHEET_ROWS:
+                raise NlpkitError("There are too many rows for Excel. Write .jsonl or .csv.")
+            sheet.append(list(map(cell, row)))
+    finally:
+        book.save(path)  # which also closes the sheet's own scratch file

@@ -1,9 +1,6 @@
 """The run folder: everything needed to use a trained model, on any backend, from anywhere."""
 
-import json
-from dataclasses import dataclass
-from datetime import datetime
-from itertools import count
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,74 +9,57 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.json_files import read_json
 from nlpkit.core.task import Task, TaskState
 from nlpkit.engine.checkpoints import read_checkpoint, write_checkpoint
-from nlpkit.engine.files import write_json
+from nlpkit.engine.files import replacing, write_json
 
 FORMAT = 1
+DESCRIPTION = "run.json"
 _HEAD = "task."
-_LOG = "log.jsonl"
-
-
-@dataclass(frozen=True)
-class StoredRun:
-    task: str
-    settings: dict[str, Any]
-    backbone: Checkpoint
-    state: TaskState
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
 
-    @classmethod
-    def for_new_run(cls, out: str | Path | None, task: str) -> "RunFolder":
-        if out is None:
-            stem = f"runs/{task}-{datetime.now():%Y%m%d-%H%M%S}"
-            names = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
-            return cls(next(name for name in names if not Path(name).exists()))
-        folder = cls(out)
-        # A log alone is what a run leaves if it stops before its first checkpoint.
-        if folder.path.is_file() or any(file.name != _LOG for file in folder.path.glob("*")):
-            raise NlpkitError(f"{out} already holds something. Choose another --out, or delete it.")
-        return folder
-
-    def begin(self) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / _LOG).write_text("")
-        except OSError as error:
-            raise NlpkitError(f"Can't write to {self.path}: {error.strerror}.") from error
-
-    def log(self, **record: Any) -> None:
-        with (self.path / _LOG).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record) + "\n")
-
-    def save(self, task_name: str, task: Task, settings: dict[str, Any]) -> None:
+    def save(self, task: Task, description: dict[str, Any]) -> None:
+        """`description` has the task's name, its settings, and the tokenizer that reads it back."""
         backbone, state = task.backbone.checkpoint(), task.state()
         head = {_HEAD + name: value for name, value in state.weights.items()}
-        task.tokenizer.save(self.path)
+        files = self._save_tokenizer(task)
         write_checkpoint(Checkpoint(backbone.config, backbone.weights | head), self.path)
-        description = {"task": task_name, "settings": settings, "facts": state.facts}
-        write_json(self.path / "run.json", {"format": FORMAT, **description})
+        described = {"format": FORMAT, **description, "facts": state.facts, "files": files}
+        write_json(self.path / DESCRIPTION, described)
 
-    def save_metrics(self, summary: dict[str, Any]) -> None:
-        write_json(self.path / "metrics.json", summary)
+    def _save_tokenizer(self, task: Task) -> list[str]:
+        """Through a scratch folder, so that no file here is ever half written."""
+        with tempfile.TemporaryDirectory() as scratch:
+            task.tokenizer.save(Path(scratch))
+            paths = [path for path in sorted(Path(scratch).rglob("*")) if path.is_file()]
+            for path in paths:
+                with replacing(self.path / path.relative_to(scratch)) as partial:
+                    partial.write_bytes(path.read_bytes())
+            return [path.relative_to(scratch).as_posix() for path in paths]
 
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file()
+        return (self.path / DESCRIPTION).is_file()
 
-    def read(self) -> StoredRun:
-        description = read_json(self.path / "run.json")
-        if description.get("format") != FORMAT:
+    def description(self) -> dict[str, Any]:
+        described = read_json(self.path / DESCRIPTION)
+        if not isinstance(described, dict) or "format" not in described:
+            raise NlpkitError(f"{self.path / DESCRIPTION} doesn't describe an nlpkit run.")
+        if described["format"] != FORMAT:
             raise NlpkitError(
-                f"{self.path} has format {description.get('format')}, and this nlpkit reads "
+                f"{self.path} has format {described['format']}, and this nlpkit reads "
                 f"format {FORMAT}. Upgrade nlpkit."
             )
-        checkpoint = read_checkpoint(self.path)
+        if missing := {"task", "settings", "facts"} - described.keys():
+            raise NlpkitError(f"{self.path / DESCRIPTION} lacks {', '.join(sorted(missing))}.")
+        return described
+
+    def read(self) -> tuple[Checkpoint, TaskState]:
+        described, checkpoint = self.description(), read_checkpoint(self.path)
         head = {
             name.removeprefix(_HEAD): checkpoint.weights.pop(name)
             for name in list(checkpoint.weights)
             if name.startswith(_HEAD)
         }
-        state = TaskState(head, description["facts"], trained=True)
-        return StoredRun(description["task"], description["settings"], checkpoint, state)
+        return checkpoint, TaskState(head, described["facts"], True, described["settings"])

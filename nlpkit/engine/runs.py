@@ -1,33 +1,36 @@
 """A whole run: read, train, keep the best checkpoint, evaluate."""
 
+import hashlib
+import json
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nlpkit.core.backbone import Changes
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.registry import registry
-from nlpkit.engine import training
+from nlpkit.core.task import Task
+from nlpkit.engine import processes, report
+from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data
+from nlpkit.engine.evaluation import Evaluation
+from nlpkit.engine.findings import findings
+from nlpkit.engine.fitting import Fitting
 from nlpkit.engine.headers import ColumnChoice
-from nlpkit.engine.loading import load, prepare_task, start_backend, with_default_metrics
-from nlpkit.engine.model import Evaluation, Model
-from nlpkit.engine.run_folder import RunFolder
-from nlpkit.engine.settings import (
-    MachineSettings,
-    TrainingSettings,
-    choose,
-    flatten,
-    pick,
-    read_config,
-    refuse_unknown,
-)
-from nlpkit.engine.splits import read_splits
+from nlpkit.engine.loading import choose_backend, prepare_task, start_backend
+from nlpkit.engine.model import Model
+from nlpkit.engine.plans import Plan, make_plan, merge_settings
+from nlpkit.engine.settings import MachineSettings, flatten, pick, refuse_unknown
+from nlpkit.engine.sources import Source
+from nlpkit.engine.training import Progress, Trainer
+from nlpkit.engine.workspace import Workspace
 
 logger = logging.getLogger(__name__)
 
-_DATA_KEYS = ("train", "dev", "test", "columns", "out")
+# A run may resume with these changed.
+_FREE_TO_CHANGE = ("save_steps", "save_minutes", "accumulate", "predict_batch_size")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,13 @@ class RunResult:
     cut: int
     """Training examples that were shortened to fit."""
     synthetic: bool
+    devices: int
+    resumed_from: int
+    vocabulary: dict[str, int]
+    """How many tokens kept their embeddings, start from pieces, or are unknown to the backbone."""
+    skipped: int
+    """Bad rows that `skip_bad_rows` left out."""
+    predicts: bool
     dev: Evaluation
     test: Evaluation | None
 
@@ -49,17 +59,11 @@ class RunResult:
         return self.dev.metrics
 
     def summary(self) -> dict[str, Any]:
+        plain = vars(self).keys() - {"path", "dev", "test", "predicts"}
         return {
             **self.dev.summary(),
             **({"test": self.test.summary()} if self.test else {}),
-            "steps": self.steps,
-            "best_step": self.best_step,
-            "loss": self.loss,
-            "tokens_per_second": self.tokens_per_second,
-            "cut": self.cut,
-            "synthetic": self.synthetic,
-            "devices": 1,
-            "resumed_from": 0,
+            **{key: value for key, value in vars(self).items() if key in plain},
         }
 
 
@@ -72,84 +76,115 @@ def run(
     columns: ColumnChoice = None,
     out: str | Path | None = None,
     config: str | Path | None = None,
-    on_step: Callable[[training.Progress], None] | None = None,
+    overwrite: bool = False,
+    on_step: Callable[[Progress], None] | None = None,
     **settings: Any,
 ) -> RunResult:
-    """Train `task` and save its best checkpoint. With no data, run the task's demo."""
-    arguments = dict(zip(_DATA_KEYS, (train, dev, test, columns, out), strict=True)) | settings
-    given = read_config(config) if config else {}
-    for key in ("train", "dev", "test", "out"):
-        if not isinstance(given.get(key, ""), str):
-            raise NlpkitError(f"In {config}, {key} must be one path.")
-    given |= {key: value for key, value in arguments.items() if value is not None}
-    train, dev, test, columns, out = (given.pop(key, None) for key in _DATA_KEYS)
+    """Train `task` and save its best checkpoint. With no data, run the task's demo.
 
-    values = registry().task_defaults(task, demo=train is None) | given
-    choices = choose(task, values)
-    machine = pick(MachineSettings, values)
-    recipe = pick(TrainingSettings, {"tokenizer": choices.task.tokenizer_name, **values})
-    refuse_unknown(given, [machine, recipe, *choices.all_settings()], training=True)
-    folder = RunFolder.for_new_run(out, task)
-    if train is None:
-        logger.info("No --train: this is the demo, on synthetic data.")
-    splits = read_splits(choices.task, train, dev, test, columns)
-    backend_name, backend = start_backend(machine)
-    logger.info("Backend: %s, on the %s, in %s.", backend_name, backend.device, backend.precision)
+    Called again after it was stopped, it resumes.
+    """
+    data = {"train": train, "dev": dev, "test": test, "columns": columns, "out": out}
+    given = merge_settings(config, data | settings)
+    here, devices = processes.place(), pick(MachineSettings, given).devices
+    if given.get("out") and not here.rank:
+        Workspace(given["out"]).refuse_if_taken(overwrite)
+    if here.world > 1:
+        given["devices"] = here.world
+    elif devices > 1:
+        for key in given.keys() & {"train", "dev", "test"}:
+            given[key] = given[key] if isinstance(given[key], str | Path) else list(given[key])
+        arguments = {"task": task, "overwrite": overwrite, **given}
+        reads_stdin = any(given.get(key) == "-" for key in ("train", "dev", "test"))
+        result: RunResult = processes.launch(devices, run, arguments, on_step, reads_stdin)
+        return result
+    return _run(make_plan(task, given), overwrite, on_step)
 
-    rows = choices.task.expand(splits.train, choices.task_settings)
-    built = prepare_task(choices, recipe, backend, rows)
-    choices = with_default_metrics(task, built, values)
-    model = Model(built, choices, str(folder.path), folder.path)
-    # Dev and test rows that the model can't be scored on are refused before training.
-    dev_size, *_ = [len(model.questions(part)[0]) for part in (splits.dev, splits.test) if part]
-    examples = built.encode(rows)
-    cut = sum(example.cut for example in examples)
-    logger.info("Training %s on %d examples; dev has %d.", task, len(examples), dev_size)
-    if cut:
-        logger.warning("%d of them are too long and were cut: see the length settings.", cut)
 
-    folder.begin()
-    resolved = flatten([*choices.all_settings(), recipe])
-    best: Evaluation | None = None
-    best_step, tokens, seconds = 0, 0, 0.0
-    for progress in training.train(built, examples, recipe):
-        tokens, seconds = tokens + progress.tokens, seconds + progress.seconds
-        folder.log(step=progress.step, epoch=progress.epoch, loss=progress.loss, lr=progress.lr)
-        if on_step:
-            on_step(progress)
-        if _is_due(progress, recipe):
-            if best is None:  # so that an evaluation that fails or is stopped loses nothing
-                folder.save(task, built, resolved)
-            evaluation = model.evaluate_rows(splits.dev, calibrate=True)
-            folder.log(step=progress.step, metrics=evaluation.metrics)
-            scores = ", ".join(f"{name} {value:.3f}" for name, value in evaluation.metrics.items())
-            logger.info("Dev at step %d: %s", progress.step, scores)
-            if best is None or evaluation.merit >= best.merit:
-                folder.save(task, built, resolved)
-                best, best_step = evaluation, progress.step
-    assert best is not None
+def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None) -> RunResult:
+    choices, recipe, splits = plan.choices, plan.recipe, plan.splits
+    backend_kind = choose_backend(plan.machine, plan.source)
+    own = pick(backend_kind.Settings, plan.given)
+    refuse_unknown(plan.given, [plan.machine, own, recipe, *choices.all_settings()], training=True)
+    backend = start_backend(backend_kind, plan.machine, own)
+    shared = f", in {backend.world} processes" * (backend.world > 1)
+    logger.info("Computing on the %s, in %s%s.", backend.device, backend.precision, shared)
+    identity = _identity(plan)
+    if any(other != identity for other in backend.exchange(identity)):
+        raise NlpkitError("The processes of this run were given different settings or data.")
 
-    tested = None
-    if splits.test:
-        if best_step != progress.step:
-            model = load(folder.path, **machine.model_dump())
-        tested = model.evaluate_rows(splits.test)
-    result = RunResult(
-        path=folder.path,
-        steps=progress.step,
-        best_step=best_step,
-        loss=progress.loss,
-        tokens_per_second=tokens / seconds,
-        cut=cut,
-        synthetic=train is None,
-        dev=best,
-        test=tested,
-    )
-    folder.save_metrics(result.summary())
+    with ExitStack() as stack:
+        workspace = None
+        if not backend.rank:
+            workspace = Workspace(plan.out) if plan.out else Workspace.default(plan.task, identity)
+            if overwrite and workspace.path.resolve() == plan.source.folder.resolve():
+                raise NlpkitError("--out is the backbone's own folder. Choose another.")
+        task, vocabulary = prepare_task(choices, recipe, backend, plan.rows, plan.source)
+        path = backend.exchange(workspace and workspace.path)[0]
+        model = Model(task, choices.suited_to(task), str(path), path)
+        # Dev and test rows that the model can't be scored on are refused before training.
+        dev_size, *_ = [model.count_questions(part) for part in (splits.dev, splits.test) if part]
+        examples = plan.rows if isinstance(plan.rows, Corpus) else task.encode(plan.rows)
+        cut = 0 if isinstance(examples, Corpus) else sum(example.cut for example in examples)
+        if not len(examples):
+            raise NlpkitError("The training rows hold nothing that this task can learn from.")
+        logger.info("Training %s on %d examples; dev has %d.", plan.task, len(examples), dev_size)
+        if cut:
+            logger.warning("%d of them are too long and were cut: see the length settings.", cut)
+        for finding in findings(choices.task, splits.train, task.tokenizer):
+            logger.warning("%s", finding)
+
+        if workspace:
+            stack.enter_context(workspace.claimed(identity, overwrite))
+        settings = flatten([*model.choices.all_settings(), recipe])
+        settings["tokenizer"] = vocabulary.choice
+        description = {"task": plan.task, "settings": settings, "tokenizer": vocabulary.loader}
+        trainer = Trainer(task, examples, recipe)
+        fitting = Fitting(model, trainer, splits.dev, recipe, workspace, description)
+        standing = fitting.run(on_step)
+        best = standing.best
+        assert best is not None
+        if splits.test and standing.best_step != standing.step:
+            model = _best_model(model, plan.source, workspace)
+        result = RunResult(
+            path=path,
+            steps=standing.step,
+            best_step=standing.best_step,
+            loss=standing.loss,
+            tokens_per_second=standing.tokens / standing.seconds,
+            cut=cut,
+            synthetic=plan.synthetic,
+            devices=backend.world,
+            resumed_from=fitting.resumed_from,
+            vocabulary=vocabulary.carried,
+            skipped=splits.skipped,
+            predicts=bool(model.choices.metrics),
+            dev=replace(best, baseline=standing.before_training or best.baseline),
+            test=model.evaluate_rows(splits.test) if splits.test else None,
+        )
+        if workspace:
+            shown = report.extremes(model.choices.metrics, best.examples)
+            report.write_run(path, description, result.summary(), shown)
+            workspace.finish(result.summary())
     return result
 
 
-def _is_due(progress: training.Progress, recipe: TrainingSettings) -> bool:
-    if progress.step == progress.steps:
-        return True
-    return progress.step % recipe.eval_steps == 0 if recipe.eval_steps else progress.ends_epoch
+def _identity(plan: Plan) -> dict[str, Any]:
+    """What must be the same for a run to resume."""
+    settings = flatten([*plan.choices.all_settings(), plan.recipe])
+    settings = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
+    own = plan.choices.task_settings
+    for name in (name for name, field in type(own).model_fields.items() if field.exclude):
+        settings[f"{name} data"] = hashlib.sha256(repr(getattr(own, name)).encode()).hexdigest()
+    settings["backbone"] = plan.source.lasting_name
+    return dict(json.loads(json.dumps({"task": plan.task, **settings, **plan.splits.digests()})))
+
+
+def _best_model(last: Model, source: Source, workspace: Workspace | None) -> Model:
+    """Other processes may be on machines that don't have the run folder."""
+    task: Task = last.task
+    ops = task.backend
+    checkpoint, state = ops.exchange(workspace and workspace.folder.read())[0]
+    backbone = source.kind(checkpoint, ops, Changes(lm_head=task.needs != "states"))
+    best = type(task)(task.settings, backbone, task.tokenizer, task.decoder, state)
+    return Model(best, last.choices, last.name, last.folder)

@@ -7,7 +7,7 @@ from typing import Any
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.core.task import Column
-from nlpkit.engine.data import input_dataset
+from nlpkit.engine.data import input_file
 from nlpkit.engine.outputs import unguarded
 from nlpkit.engine.settings import make_metrics, refuse_unknown
 
@@ -25,6 +25,8 @@ def score(
 ) -> dict[str, float]:
     """Named scores, by one metric or several."""
     metrics = make_metrics({"metric": metric, **settings})
+    if not metrics:
+        raise NlpkitError("Name at least one metric.")
     refuse_unknown(settings, [part.settings for part in metrics.values()], training=False)
     if isinstance(predictions, str) or isinstance(references, str):
         raise NlpkitError("Give the predictions and the references as lists.")
@@ -54,13 +56,17 @@ def apply_metrics(
 
 
 def metric_inputs(name: str, metric: Metric, items: Sequence[Any], side: str) -> list[Any]:
-    values = [item.get(metric.reads) if isinstance(item, dict) else item for item in items]
-    for n, value in enumerate(values):
-        if value is None or not isinstance(value, metric.takes):
+    values = []
+    for n, item in enumerate(items, 1):
+        value = item.get(metric.reads) if isinstance(item, dict) else item
+        several = side == "reference" and metric.takes is str and isinstance(value, list) and value
+        options = several or [value]
+        if not all(option is not None and isinstance(option, metric.takes) for option in options):
             raise NlpkitError(
-                f"{name} can't score {side} {n + 1}, {str(items[n])[:60]}. "
+                f"{name} can't score {side} {n}, {str(item)[:60]}. "
                 "Mend it, or choose another --metric."
             )
+        values.append(options if side == "reference" and metric.several_references else options[0])
     return values
 
 
@@ -74,9 +80,14 @@ def read_scored_files(
 
 def _column(path: str, column: Column, choice: str) -> list[Any]:
     """Reads `predict`'s records too: the first of several texts, and the score beside a label."""
-    dataset, items = input_dataset(path, [column], [], choice or None), []
+    dataset, items = input_file(path, [column], [], choice or None), []
     for value, record in zip(dataset.values(), dataset.records(), strict=True):
-        if isinstance(value, list) and value and isinstance(value[0], str):
+        if (
+            column is _PREDICTION
+            and isinstance(value, list)
+            and value
+            and isinstance(value[0], str)
+        ):
             value = value[0]
         value = unguarded(path, value) if "output" in record else value
         with_score = {"label": value, "score": record.get("score", value)}

@@ -1,8 +1,10 @@
 """Merge settings from their sources, and hand each component the keys that it declares."""
 
+import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -13,15 +15,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    StringConstraints,
     ValidationError,
 )
 
 from nlpkit.core.decoder import Decoder
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.metric import Metric
-from nlpkit.core.registry import Entry, registry
-from nlpkit.core.settings import Settings, describe
-from nlpkit.core.task import Task
+from nlpkit.core.registry import registry
+from nlpkit.core.settings import FromFile, Settings, describe
+from nlpkit.core.task import Column, Task
+from nlpkit.engine.data import input_dataset
 
 S = TypeVar("S", bound=Settings)
 
@@ -34,38 +38,70 @@ def _path_as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
+_Name = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+_Token = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
 class MachineSettings(Settings):
     """Where to compute. A run folder doesn't keep these."""
 
-    backend: str | None = None
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    backend: str | None = Field(None, description="Default: the one installed; torch if both are")
+    device: Literal["auto", "cpu", "gpu"] = Field("auto", description="auto takes a GPU if it can")
+    devices: PositiveInt = Field(1, description="Processes that share the work, one for each GPU")
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = Field(
+        "auto", description="auto is the fastest float type; int8 is for predicting on a CPU"
+    )
 
 
 class ScoringSettings(Settings):
-    metric: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
+    metric: Annotated[list[str], BeforeValidator(_listed)] = Field(
+        description="The metrics. The first picks the best checkpoint"
+    )
 
 
 class ModelSettings(ScoringSettings):
-    decoder: Annotated[str, Field(min_length=1)] | None = None
-    predict_batch_size: PositiveInt = 64
+    decoder: Annotated[str, Field(min_length=1)] | None = Field(
+        None, description="For tasks that generate"
+    )
+    predict_batch_size: PositiveInt = Field(64, description="The most inputs computed at once")
 
 
 class TrainingSettings(Settings):
-    backbone: Annotated[str, BeforeValidator(_path_as_text)] = "bert-base-chinese"
-    layers: PositiveInt | None = None
-    tokenizer: str
-    epochs: PositiveInt = 3
-    max_steps: PositiveInt | None = None
-    batch_size: PositiveInt = 16
-    accumulate: PositiveInt = 1
-    lr: PositiveFloat = 5e-5
-    warmup: Annotated[float, Field(ge=0, le=1)] = 0.1
-    weight_decay: NonNegativeFloat = 0.01
-    clip: NonNegativeFloat = 1.0
-    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
-    seed: NonNegativeInt = 0
-    eval_steps: PositiveInt | None = None
+    backbone: _Name = Field(
+        "bert-base-chinese", description="A short name, a hub name, a folder, or BRIDGE:NAME"
+    )
+    layers: PositiveInt | None = Field(None, description="Keep only the backbone's first layers")
+    from_scratch: bool = Field(False, description="Use the backbone's config, with random weights")
+    tokenizer: _Name | None = Field(
+        None, description="A tokenizer's name, or a model to borrow one from. Default: the task's"
+    )
+    tokens: Annotated[list[_Token], FromFile()] = Field(
+        [], description="Your own tokens, to add: A,B,C or a file of one a line"
+    )
+    new_tokens: NonNegativeInt = Field(
+        0, description="Add up to this many frequent characters that the tokenizer lacks"
+    )
+    new_terms: NonNegativeInt = Field(0, description="Add this many of the data's frequent terms")
+    epochs: PositiveInt = Field(3, description="Passes over the training data")
+    max_steps: PositiveInt | None = Field(None, description="Train this long, whatever epochs is")
+    batch_size: PositiveInt = Field(16, description="Examples per step, over all devices")
+    accumulate: PositiveInt = Field(1, description="Split each batch into passes, to save memory")
+    lr: PositiveFloat = Field(5e-5, description="AdamW's peak learning rate")
+    warmup: float = Field(
+        0.1, ge=0, le=1, description="Share of steps over which the rate rises. Then it falls"
+    )
+    weight_decay: NonNegativeFloat = Field(0.01, description="Not applied to biases and norms")
+    clip: NonNegativeFloat = Field(1.0, description="Limit on the gradient's norm; 0 for none")
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = Field(
+        None, description="Default: the backbone's"
+    )
+    seed: NonNegativeInt = Field(0, description="For the data's order, noise and dropout")
+    eval_steps: PositiveInt | None = Field(
+        None, description="Steps between evaluations on dev. Default: each epoch"
+    )
+    save_minutes: PositiveFloat = Field(5, description="Minutes between checkpoints to resume from")
+    save_steps: PositiveInt | None = Field(None, description="Steps between them, instead")
+    skip_bad_rows: bool = Field(False, description="Leave out and count rows that can't be used")
 
 
 @dataclass(frozen=True)
@@ -78,11 +114,17 @@ class Choices:
     model: ModelSettings
     decoder: Decoder | None
     metrics: dict[str, Metric]
+    values: Mapping[str, Any]
 
     def all_settings(self) -> list[Settings]:
         decoding = [self.decoder.settings] if self.decoder else []
         scoring = [metric.settings for metric in self.metrics.values()]
         return [self.model, self.task_settings, *decoding, *scoring]
+
+    def suited_to(self, task: Task) -> "Choices":
+        """A built task knows which default metrics suit its data."""
+        values = {"metric": list(task.metrics), **self.values, "decoder": self.model.decoder}
+        return replace(self, model=pick(ModelSettings, values), metrics=make_metrics(values))
 
 
 def keys(kind: type[Settings], changeable_only: bool = False) -> set[str]:
@@ -94,10 +136,24 @@ def keys(kind: type[Settings], changeable_only: bool = False) -> set[str]:
 
 
 def pick(kind: type[S], values: Mapping[str, Any]) -> S:
+    picked = {key: values[key] for key in keys(kind) if key in values}
+    for name, field in kind.model_fields.items():
+        for mark in field.metadata:
+            if isinstance(mark, FromFile) and isinstance(picked.get(name), str | Path):
+                picked[name] = _from_file(picked[name], mark)
     try:
-        return kind(**{key: values[key] for key in keys(kind) if key in values})
+        return kind(**picked)
     except ValidationError as error:
         raise NlpkitError(f"Invalid setting: {describe(error)}.") from error
+
+
+def _from_file(value: str | Path, mark: FromFile) -> list[Any]:
+    named_as_file = re.search(r"\.(txt|[ct]sv|jsonl?|xlsx|parquet|gz)$", str(value), re.IGNORECASE)
+    if not (mark.columns or named_as_file or isinstance(value, Path) or os.path.isfile(value)):  # noqa: PTH113
+        return [item for item in _listed(value) if item]
+    columns = [Column(name) for name in mark.columns or ("text",)]
+    rows = input_dataset(value, columns, [], None).rows()
+    return list(rows) if mark.columns else [text.strip() for (text,) in rows if text.strip()]
 
 
 def flatten(parts: Sequence[Settings]) -> dict[str, Any]:
@@ -111,14 +167,18 @@ def make_metrics(values: Mapping[str, Any]) -> dict[str, Metric]:
 
 def choose(task_name: str, values: Mapping[str, Any]) -> Choices:
     task = registry().load("task", task_name)
-    values = {"decoder": task.decoder_name, "metric": list(task.metrics), **values}
-    model = pick(ModelSettings, values)
+    full = {"decoder": task.decoder_name, "metric": list(task.metrics), **values}
+    model = pick(ModelSettings, full)
+    if bool(model.metric) != bool(task.metrics):
+        raise NlpkitError(f"{task_name} takes {'at least one' if task.metrics else 'no'} --metric.")
     decoder = None
     if model.decoder:
+        if not task.decoder_name:
+            raise NlpkitError(f"{task_name} doesn't generate, so it takes no --decoder.")
         kind = registry().load("decoder", model.decoder)
-        decoder = kind(pick(kind.Settings, values))
-    task_settings = pick(task.Settings, values)
-    return Choices(task_name, task, task_settings, model, decoder, make_metrics(values))
+        decoder = kind(pick(kind.Settings, full))
+    own = pick(task.Settings, full)
+    return Choices(task_name, task, own, model, decoder, make_metrics(full), values)
 
 
 def refuse_unknown(given: Mapping[str, Any], parts: Sequence[Settings], training: bool) -> None:
@@ -129,20 +189,14 @@ def refuse_unknown(given: Mapping[str, Any], parts: Sequence[Settings], training
         if key in fixed and any(isinstance(part, ModelSettings) for part in parts):
             raise NlpkitError(f"The setting '{key}' is chosen in training, with `nlpkit run`.")
         takers = [
-            f"--decoder {entry.name}"
-            for entry in registry().entries("decoder")
-            if _takes(entry, key)
+            f"--{kind} {name}"
+            for kind in ("decoder", "metric")
+            for name, plugin in registry().usable(kind)
+            if key in keys(plugin.Settings)
         ]
         if takers:
             raise NlpkitError(f"The setting '{key}' needs {' or '.join(takers)}.")
         raise unknown_name("setting", key, known)
-
-
-def _takes(entry: Entry, key: str) -> bool:
-    try:
-        return key in keys(entry.load().Settings)
-    except NlpkitError:
-        return False
 
 
 def read_config(path: str | Path) -> dict[str, Any]:

@@ -1,69 +1,103 @@
 """A run's training, dev and test rows, kept apart."""
 
+import hashlib
 import logging
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Row, Task
-from nlpkit.engine.data import Data, labelled_rows
+from nlpkit.core.task import PretrainingTask, Row, Task
+from nlpkit.engine.corpus import Corpus
+from nlpkit.engine.data import Data, labelled_dataset
 from nlpkit.engine.headers import ColumnChoice
 
 logger = logging.getLogger(__name__)
 
 _DEV_SHARE = 0.1
 _MOST_DEV_DOCUMENTS = 20
+_MOST_DEV_CORPUS_DOCUMENTS = 100
 
 
 @dataclass(frozen=True)
 class Splits:
-    train: list[Row]
+    train: Sequence[Row]
     dev: list[Row]
     test: list[Row]
+    skipped: int
+
+    def digests(self) -> dict[str, str]:
+        digests = {}
+        for name in ("train", "dev", "test"):
+            digest = hashlib.sha256()
+            for row in getattr(self, name):
+                digest.update(repr(row).encode())
+            digests[f"{name} data"] = digest.hexdigest()
+        return digests
 
 
 def read_splits(
-    task: type[Task], train: Data | None, dev: Data | None, test: Data | None, columns: ColumnChoice
+    task: type[Task],
+    train: Data | None,
+    dev: Data | None,
+    test: Data | None,
+    columns: ColumnChoice,
+    skip_bad: bool = False,
 ) -> Splits:
     if train is None and (dev is not None or test is not None or columns):
         raise NlpkitError("--dev, --test and --columns need --train.")
-    rows = task.demo() if train is None else labelled_rows(train, task, columns)
-    dev_rows, test_rows = (
-        [] if d is None else labelled_rows(d, task, columns) for d in (dev, test)
-    )
-    held_out = set(map(_input, dev_rows + test_rows))
-    kept = [row for row in rows if _input(row) not in held_out]
+    hold: Any = Corpus if issubclass(task, PretrainingTask) else list
+    parts: dict[str, Any] = {"train": None, "dev": [], "test": []}
+    skipped = 0
+    for name, data in zip(parts, (train, dev, test), strict=True):
+        if data is not None:
+            dataset = labelled_dataset(data, task, columns, skip_bad)
+            parts[name] = (hold if name == "train" else list)(dataset.labelled_rows(task))
+            skipped += dataset.skipped
+    rows, dev_rows, test_rows = parts.values()
+    rows = hold(task.demo()) if rows is None else rows
+    held_out = set(map(row_input, dev_rows + test_rows))
+    kept = hold(row for row in rows if row_input(row) not in held_out) if held_out else rows
     if not kept:
         raise NlpkitError(
             "Every training input is also in the dev or test data, which is never trained on. "
             "Give other data, or leave out --dev to split some off."
         )
-    if repeated := len(rows) - len(kept):
-        logger.info("%d training rows repeat a dev or test input, and are left out.", repeated)
+    if overlap := len(rows) - len(kept):
+        logger.info("%d training rows repeat a dev or test input, and are left out.", overlap)
     if not dev_rows:
-        kept, dev_rows = _split_off_dev(kept, task.most_dev_rows)
-    return Splits(kept, dev_rows, test_rows)
+        held_out = _dev_inputs(kept, task.most_dev_rows)
+        dev_rows = [row for row in kept if row_input(row) in held_out]
+        unit = "documents" if len(kept[0]) == 1 else "rows"
+        logger.info(
+            "No --dev: %d of %d %s are split off and not trained on.",
+            len(dev_rows),
+            len(kept),
+            unit,
+        )
+        kept = hold(row for row in kept if row_input(row) not in held_out)
+    return Splits(kept, dev_rows, test_rows, skipped)
 
 
-def _split_off_dev(rows: list[Row], most: int) -> tuple[list[Row], list[Row]]:
+def _dev_inputs(rows: Sequence[Row], most: int) -> set[Row]:
     """Rows with the same input, and the parts of one document, stay on one side."""
-    inputs = list(dict.fromkeys(map(_input, rows)))
+    # Not the run's seed: runs that differ in it must be comparable.
+    rng = random.Random(0)
+    if isinstance(rows, Corpus):
+        most = _MOST_DEV_CORPUS_DOCUMENTS
+        sample = rng.sample(range(len(rows)), min(len(rows), round(most / _DEV_SHARE)))
+        rows = [rows[n] for n in sample]
+    elif len(rows[0]) == 1:
+        most = _MOST_DEV_DOCUMENTS
+    inputs = list(dict.fromkeys(map(row_input, rows)))
     if len(inputs) < 2:
         raise NlpkitError(
             "There is only one distinct row, so none can be held out. Add rows, or give --dev. "
             "In a text file, each line is a row."
         )
-    documents = len(rows[0]) == 1
-    count = min(_MOST_DEV_DOCUMENTS if documents else most, round(len(inputs) * _DEV_SHARE))
-    # Not the run's seed: runs that differ in it must be comparable.
-    held_out = set(random.Random(0).sample(inputs, max(1, count)))
-    dev = [row for row in rows if _input(row) in held_out]
-    unit = "documents" if documents else "rows"
-    logger.info(
-        "No --dev: %d of %d %s are split off and not trained on.", len(dev), len(rows), unit
-    )
-    return [row for row in rows if _input(row) not in held_out], dev
+    return set(rng.sample(inputs, max(1, min(most, round(len(inputs) * _DEV_SHARE)))))
 
 
-def _input(row: Row) -> Row:
+def row_input(row: Row) -> Row:
     return row[:-1] or row

@@ -11,40 +11,54 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.text_file import TextFile
+from nlpkit.engine import limits
+from nlpkit.engine.binary_tables import parquet_rows, workbook_rows
+from nlpkit.engine.corpus import Corpus
+from nlpkit.engine.data_file import DataFile
 
 Numbered: TypeAlias = Iterator[tuple[int, Any]]
 
 _DIALECTS = (("\t", None), ("\t", '"'), (",", '"'), (";", '"'), ("|", '"'))
-_SAMPLE_LINES = 500
+_SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 4_000_000
+_SEPARATOR_NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _OPENS_JSON = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*(\[\s*"|\{\s*"|"[^"]*"\s*,))')
 
-csv.field_size_limit(max(csv.field_size_limit(), 1 << 27))
+csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
     rows: Callable[[], Numbered]
-    """Each row's place, and its cells as a list or a dict."""
+    """Each row's place, and its cells as a list or a dict, or the error in reading them."""
+    format: str
     unit: str = "line"
     delimited: bool = False
     """Whether the first rows may be a title or a header."""
 
 
-def table_of(name: str, items: Iterable[Any], unit: str) -> Table:
+def table_of(name: str, items: Iterable[Any], unit: str, format: str = "a list") -> Table:
     rows = [_as_row(item) for item in items]
-    return Table(name, lambda: enumerate(rows, 1), unit)
+    return Table(name, lambda: enumerate(rows, 1), format, unit)
 
 
-def line_table(file: TextFile) -> Table:
-    """One text a line, blank lines kept."""
-    return Table(file.name, lambda: enumerate(([_bare(line)] for line in file.lines()), 1))
+def line_table(file: DataFile, keeps_blank: bool = True) -> Table:
+    def rows() -> Numbered:
+        numbered = enumerate(file.lines(), 1)
+        return ((n, [_bare(line)]) for n, line in numbered if keeps_blank or line.strip())
+
+    return Table(file.name, rows, "one text a line")
 
 
-def read_table(file: TextFile, names: Collection[str]) -> Table:
+def read_table(file: DataFile, names: Collection[str]) -> Table:
     """`names` are lower-case headers, by which a table is told from prose in a text file."""
-    sample = list(islice(filter(str.strip, file.lines()), _SAMPLE_LINES))
+    if file.binary_format:
+        return _binary_table(file)
+    sample, size = [], 0
+    for line in islice(filter(str.strip, file.lines(clip=_SAMPLE_CHARACTERS)), _SAMPLE_LINES):
+        sample.append(line)
+        if (size := size + len(line)) > _SAMPLE_CHARACTERS:
+            break
     is_sheet = file.suffix in (".csv", ".tsv")
     if file.suffix in (".json", ".jsonl", ".ndjson") or (
         not is_sheet and _OPENS_JSON.match("".join(sample[:5]))
@@ -56,11 +70,37 @@ def read_table(file: TextFile, names: Collection[str]) -> Table:
     separator = _separator(sample, is_sheet or has_header) or ("," if file.suffix == ".csv" else "")
     quoted = separator not in ("", "\t") or (separator == "\t" and _tabs_are_quoted(sample))
 
-    def rows() -> Numbered:
-        cells = _quoted_rows(file, separator) if quoted else _plain_rows(file, separator)
-        return ((n, row) for n, row in cells if any(cell.strip() for cell in row))
+    # Typed by hand, with a space after every separator.
+    spaced = (
+        quoted
+        and separator != "\t"
+        and not re.search(rf"\{separator}[^ \n]", re.sub('"[^"]*"', '""', "".join(sample)))
+    )
 
-    return Table(file.name, rows, delimited=is_sheet or bool(separator))
+    def rows() -> Numbered:
+        cells = _quoted_rows(file, separator, spaced) if quoted else _plain_rows(file, separator)
+        # In a CSV of one column, "" is how a program writes an empty text.
+        return (
+            (n, row) for n, row in cells if any(map(str.strip, row)) or (quoted and row == [""])
+        )
+
+    format = f"separated by {_SEPARATOR_NAMES[separator]}" if separator else "lines"
+    return Table(file.name, rows, format, delimited=is_sheet or bool(separator))
+
+
+def _binary_table(file: DataFile) -> Table:
+    if file.binary_format == "parquet":
+        return Table(file.name, partial(parquet_rows, file), "Parquet", "row")
+    if file.binary_format == "xls":
+        raise NlpkitError(f"{file.name} is an old or encrypted workbook. Save it as .xlsx or CSV.")
+    # Parsing a workbook is slow, so it is done once.
+    stored: Any = Corpus(workbook_rows(file))
+    width = max((len(cells) for _, cells in stored), default=0)
+
+    def rows() -> Numbered:
+        return ((n, cells + [""] * (width - len(cells))) for n, cells in stored)
+
+    return Table(file.name, rows, "an Excel workbook", "row", delimited=True)
 
 
 def _bare(line: str) -> str:
@@ -73,18 +113,21 @@ def _as_row(item: Any) -> Any:
     )
 
 
-def _json_table(file: TextFile, sample: list[str]) -> Table:
+def _json_table(file: DataFile, sample: list[str]) -> Table:
     one_a_line = file.suffix in (".jsonl", ".ndjson") and not "".join(sample[:1]).startswith("[[")
     if one_a_line or not sample or (sample[1:] and _is_json(sample[0])):
-        return Table(file.name, partial(_json_lines, file))
-    whole = _parse_json(file.name, "".join(file.lines()), 1)
-    return table_of(file.name, whole if isinstance(whole, list) else [whole], "item")
+        return Table(file.name, partial(_json_lines, file), "JSON Lines")
+    whole = _parse_json(file.name, file.whole_json(), 1)
+    return table_of(file.name, whole if isinstance(whole, list) else [whole], "item", "JSON")
 
 
-def _json_lines(file: TextFile) -> Numbered:
+def _json_lines(file: DataFile) -> Numbered:
     for n, line in enumerate(file.lines(), 1):
         if line.strip():
-            yield n, _as_row(_parse_json(file.name, _bare(line), n))
+            try:
+                yield n, _as_row(_parse_json(file.name, _bare(line), n))
+            except NlpkitError as error:
+                yield n, error
 
 
 def _is_json(text: str) -> bool:
@@ -96,13 +139,24 @@ def _is_json(text: str) -> bool:
 
 
 def _parse_json(name: str, text: str, first_line: int) -> Any:
+    too_deep = f"{name}, line {first_line} nests JSON more than {limits.JSON_DEPTH} deep."
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise NlpkitError(f"{name}, line {line} is not valid JSON: {error.msg}.") from error
-    except (ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise NlpkitError(too_deep) from error
+    except ValueError as error:
         raise NlpkitError(f"{name}, line {first_line} can't be read as JSON: {error}.") from error
+    may_be_deep = text.count("[") + text.count("{") > limits.JSON_DEPTH
+    level = [value] if may_be_deep and isinstance(value, list | dict) else []
+    for _ in range(limits.JSON_DEPTH if level else 0):
+        inner = (part.values() if isinstance(part, dict) else part for part in level)
+        level = [item for items in inner for item in items if isinstance(item, list | dict)]
+    if level:
+        raise NlpkitError(too_deep)
+    return value
 
 
 def _separator(sample: list[str], is_table: bool) -> str | None:
@@ -140,13 +194,14 @@ def _tabs_are_quoted(sample: list[str]) -> bool:
     return needed or all(row[-1].startswith('"') for row in rows)
 
 
-def _plain_rows(file: TextFile, separator: str) -> Numbered:
+def _plain_rows(file: DataFile, separator: str) -> Numbered:
     for n, line in enumerate(map(_bare, file.lines()), 1):
         yield n, line.split(separator) if separator else [line]
 
 
-def _quoted_rows(file: TextFile, separator: str) -> Numbered:
-    reader, line = csv.reader(file.lines(), delimiter=separator, strict=True), 1
+def _quoted_rows(file: DataFile, separator: str, spaced: bool) -> Numbered:
+    reader = csv.reader(file.lines(), delimiter=separator, strict=True, skipinitialspace=spaced)
+    line = 1
     try:
         for row in reader:
             yield line, row

@@ -1,9 +1,7 @@
 """Read pytorch_model.bin without torch, and without running anything that it names."""
 
 import io
-import pickle
 import zipfile
-from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -11,7 +9,7 @@ from typing import IO, Any
 import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 
-from nlpkit.core.errors import NlpkitError
+from nlpkit.core.pickles import DataUnpickler
 from nlpkit.core.tokens import Array
 
 _DTYPES = {
@@ -39,26 +37,17 @@ class _View:
         return np.ndarray(self.shape, dtype, data, self.offset * dtype.itemsize, strides)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes], path: Path) -> None:
-        super().__init__(file)
-        self.path = path
-        self.dtypes: dict[str, np.dtype[Any]] = {}
+_ALLOWED = {
+    "torch._utils._rebuild_tensor_v2": lambda *args: _View(*args[:4]),
+    "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+    **{f"torch.{name}": name for name in _DTYPES},
+}
 
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch" and name in _DTYPES:
-            return name
-        allowed = {
-            "collections.OrderedDict": OrderedDict,
-            "torch._utils._rebuild_tensor_v2": lambda *args: _View(*args[:4]),
-            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
-        }
-        if f"{module}.{name}" not in allowed:
-            raise NlpkitError(
-                f"{self.path} asks to run {module}.{name}, and nlpkit never runs a model's code. "
-                "Use a copy that holds only weights, such as model.safetensors."
-            )
-        return allowed[f"{module}.{name}"]
+
+class _Unpickler(DataUnpickler):
+    def __init__(self, file: IO[bytes], path: Path) -> None:
+        super().__init__(file, path, _ALLOWED)
+        self.dtypes: dict[str, np.dtype[Any]] = {}
 
     def persistent_load(self, pid: Any) -> str:
         _, storage_type, key, *_ = pid

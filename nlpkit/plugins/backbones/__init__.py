@@ -11,3 +11,8 @@ def register_backbones(register: Register) -> None:
     register("roberta", encoder, "RoBERTa")
     register("xlm-roberta", encoder, "XLM-R")
     register("electra", encoder, "ELECTRA")
+    register("pegasus", f"{__name__}.bart:Pegasus", "PEGASUS, and Randeng-Pegasus")
+    register("bart", f"{__name__}.bart:Bart", "BART, with its own vocabulary or BERT's")
+    register("t5", f"{__name__}.t5:T5", "T5 1.0 and 1.1, and Flan-T5")
+    register("mt5", f"{__name__}.t5:T5", "mT5")
+    register("gpt2", f"{__name__}.gpt2:Gpt2", "GPT-2")

@@ -1,114 +1,230 @@
 """The post-LN Transformer encoder of BERT, ERNIE, RoBERTa, XLM-R and ELECTRA."""
 
-from collections.abc import Sequence
+import logging
+from typing import Literal
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import PositiveInt
 
-from nlpkit.core.backbone import Backbone, Checkpoint, carry_over
-from nlpkit.core.backend import Backend, Cache, Tensor
-from nlpkit.core.errors import NlpkitError, unknown_name
-from nlpkit.core.settings import describe
-from nlpkit.core.tokens import Tokens
-from nlpkit.plugins.backbones.encoder_weights import (
-    ACTIVATIONS,
-    VOCABULARY_WEIGHTS,
-    EncoderConfig,
-    read_weights,
-    write_weights,
+from nlpkit.core.backbone import Changes, Checkpoint
+from nlpkit.core.backend import Cache, Tensor
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.tokens import Array, Tokens
+from nlpkit.plugins.backbones.transformer import Config, Design, Find, Transformer
+from nlpkit.plugins.backbones.weights import Weight, WeightTable, renamed
+
+logger = logging.getLogger(__name__)
+
+# The language-model head: its transform, its norm, its output layer, and where its bias is kept.
+_HEADS = {
+    "bert": (
+        "cls.predictions.transform.dense",
+        "cls.predictions.transform.LayerNorm",
+        "cls.predictions.decoder",
+        "cls.predictions",
+    ),
+    "roberta": ("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head"),
+    "electra": (
+        "generator_predictions.dense",
+        "generator_predictions.LayerNorm",
+        "generator_lm_head",
+        "generator_lm_head",
+    ),
+}
+_PADDLENLP = (
+    (r"^encoder\.layer\.", "encoder.layers."),
+    (r"attention\.self\.(.)\w+", r"self_attn.\1_proj"),
+    (r"attention\.output\.dense", "self_attn.out_proj"),
+    (r"attention\.output\.LayerNorm", "norm1"),
+    (r"output\.LayerNorm", "norm2"),
+    (r"intermediate\.dense", "linear1"),
+    (r"output\.dense", "linear2"),
+    (r"transform\.dense", "transform"),
+    (r"(transform\.)?LayerNorm", "layer_norm"),
+    (r"^cls\.predictions\.bias", "cls.predictions.decoder_bias"),
+    (r"^generator_lm_head\.bias", "generator_lm_head_bias"),
 )
+_ERNIE_FOR_GENERATION = (
+    (r"^embeddings\.word_embeddings", "word_emb"),
+    (r"^embeddings\.position_embeddings", "pos_emb"),
+    (r"^embeddings\.token_type_embeddings", "sent_emb"),
+    (r"^embeddings\.LayerNorm", "ln"),
+    (r"^encoder\.layer\.", "encoder_stack.block."),
+    (r"attention\.self\.(.)\w+", r"attn.\1"),
+    (r"attention\.output\.dense", "attn.o"),
+    (r"attention\.output\.LayerNorm", "ln1"),
+    (r"output\.LayerNorm", "ln2"),
+    (r"intermediate\.dense", "ffn.i"),
+    (r"output\.dense", "ffn.o"),
+    (r"^cls\.predictions\.transform\.dense", "mlm"),
+    (r"^cls\.predictions\.transform\.LayerNorm", "mlm_ln"),
+    (r"^cls\.predictions\.bias", "mlm_bias"),
+)
+_CLASS_NAMES = {"xlm-roberta": "XLMRoberta"}
+_CLASS_ENDINGS = {
+    "": "Model",
+    "lm": "ForMaskedLM",
+    "classify": "ForSequenceClassification",
+    "tag": "ForTokenClassification",
+}
+_TASKS = "embeddings.task_type_embeddings"
 
 
-class Encoder(Backbone):
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        backend: Backend,
-        *,
-        layers: int | None = None,
-        dropout: float | None = None,
-        origins: Sequence[Sequence[int]] | None = None,
-        lm_head: bool = True,
-    ) -> None:
-        try:
-            config = EncoderConfig(**checkpoint.config)
-        except ValidationError as error:
-            raise NlpkitError(f"config.json can't be used: {describe(error)}") from error
-        if config.hidden_act not in ACTIVATIONS:
-            raise unknown_name("hidden_act", config.hidden_act, ACTIVATIONS)
-        if layers is not None:
-            if layers > config.num_hidden_layers:
-                raise NlpkitError(
-                    f"--layers is {layers}, but the backbone has {config.num_hidden_layers}."
-                )
-            config.num_hidden_layers = layers
-        if dropout is not None:
-            config.hidden_dropout_prob = config.attention_probs_dropout_prob = dropout
-        weights = read_weights(config, checkpoint.weights, lm_head)
-        if origins is not None:
-            config.vocab_size = len(origins)
-            for name in weights.keys() & VOCABULARY_WEIGHTS:
-                weights[name] = carry_over(weights[name], origins)
+class EncoderConfig(Config):
+    layer_counts = ("num_hidden_layers",)
+    dropouts = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 
-        self.config = config
-        self.backend = backend
-        self.parameters = {name: backend.parameter(weights.pop(name)) for name in list(weights)}
-        self.width = config.hidden_size
-        self.dropout = config.hidden_dropout_prob
-        self.vocabulary_size = config.vocab_size
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    intermediate_size: PositiveInt = 3072
+    embedding_size: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 512
+    position_embedding_type: Literal["absolute"] = "absolute"
+    type_vocab_size: PositiveInt = 2
+    use_task_id: bool | None = None
+    task_type_vocab_size: PositiveInt = 3
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    layer_norm_eps: float = 1e-12
+    pad_token_id: int | None = None
+
+    @property
+    def family(self) -> str:
+        return {"ernie": "bert", "xlm-roberta": "roberta"}.get(self.model_type, self.model_type)
+
+    @property
+    def first_position(self) -> int:
+        if self.family != "roberta":
+            return 0
+        return 2 if self.pad_token_id is None else self.pad_token_id + 1
+
+
+class Encoder(Transformer):
+    config_kind = EncoderConfig
+    prefix = "bert|roberta|ernie|electra"
+    other_names = (
+        _PADDLENLP,
+        _ERNIE_FOR_GENERATION,
+        ((r"^(cls\.predictions|lm_head)\.bias", r"\1.decoder.bias"),),
+        ((r"decoder\.weight", "decoder_weight"),),
+    )
+    config: EncoderConfig
+
+    def _design(self) -> Design:
+        config = self.config
         self.max_positions = config.max_position_embeddings - config.first_position
         self.segment_count = config.type_vocab_size
-        self._activation = ACTIVATIONS[config.hidden_act]
+        return Design(
+            config.hidden_size,
+            config.hidden_act,
+            config.layer_norm_eps,
+            config.hidden_dropout_prob,
+            config.attention_probs_dropout_prob,
+        )
 
-    def forward(self, tokens: Tokens, cache: Cache | None = None) -> Tensor:
-        config, ops = self.config, self.backend
-        plan = ops.plan_attention(tokens, config.num_attention_heads, cache)
-        states = self._embed(tokens)
+    def _weight_table(self, find: Find, changes: Changes) -> WeightTable:
+        config, table = self.config, WeightTable()
+        self._choose_task_embeddings(find, changes.tasks)
+        width, inner = config.hidden_size, config.intermediate_size
+        embedding = config.embedding_size or width
+        for ours, theirs, count in (
+            ("words", "word", config.vocab_size),
+            ("positions", "position", config.max_position_embeddings),
+            ("segments", "token_type", config.type_vocab_size),
+            ("tasks", "task_type", config.task_type_vocab_size if config.use_task_id else 0),
+        ):
+            if count:
+                table.lookup(ours, f"embeddings.{theirs}_embeddings", count, embedding)
+        table.norm("embedding_norm", "embeddings.LayerNorm", embedding)
+        if embedding != width:
+            table.linear("embedding_projection", ["embeddings_project"], width, embedding)
         for n in range(config.num_hidden_layers):
-            qkv = self._linear(f"{n}.qkv", states)
-            attended = ops.attention(qkv, plan, n, config.attention_probs_dropout_prob)
-            update = self._dropout(self._linear(f"{n}.attention_out", attended))
-            states = self._norm(f"{n}.attention_norm", update, states)
-            expanded = self._linear(f"{n}.expand", states, self._activation)
-            update = self._dropout(self._linear(f"{n}.contract", expanded))
-            states = self._norm(f"{n}.output_norm", update, states)
-        return states
+            layer = f"encoder.layer.{n}"
+            qkv = [f"{layer}.attention.self.{part}" for part in ("query", "key", "value")]
+            table.linear(f"{n}.qkv", qkv, width, width)
+            table.linear(f"{n}.attention_out", [f"{layer}.attention.output.dense"], width, width)
+            table.norm(f"{n}.attention_norm", f"{layer}.attention.output.LayerNorm", width)
+            table.linear(f"{n}.expand", [f"{layer}.intermediate.dense"], inner, width)
+            table.linear(f"{n}.contract", [f"{layer}.output.dense"], width, inner)
+            table.norm(f"{n}.output_norm", f"{layer}.output.LayerNorm", width)
+        if changes.lm_head:
+            transform, norm, output, bias_owner = _HEADS[config.family]
+            table.linear("head.transform", [transform], embedding, width)
+            table.norm("head.norm", norm, embedding)
+            if self._is_untied(find, f"{output}.weight", table["words.weight"].names[0]):
+                config.tie_word_embeddings = False
+            if not config.tie_word_embeddings:
+                table.lookup("head.output", output, config.vocab_size, embedding)
+            # Where both are stored, the output layer's own is the one in use.
+            owner = bias_owner if find(f"{output}.bias") is None else output
+            table["head.output.bias"] = Weight((f"{owner}.bias",), (config.vocab_size,))
+        return table
+
+    def _choose_task_embeddings(self, find: Find, wanted: int) -> None:
+        config = self.config
+        if config.use_task_id is None:
+            config.use_task_id = find(f"{_TASKS}.weight") is not None
+        self._stored_tasks = config.task_type_vocab_size if config.use_task_id else 0
+        if wanted > self._stored_tasks:
+            config.use_task_id, config.task_type_vocab_size = True, wanted
+            config.model_type = "ernie" if config.model_type == "bert" else config.model_type
+
+    def _optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
+        weights = {}
+        head = {ours: weight for ours, weight in self._table.items() if ours.startswith("head.")}
+        if head and all(find(weight.names[0]) is None for weight in head.values()):
+            logger.info("The backbone has no language-model head, so a new one is trained.")
+            weights = {ours: weight.fresh(ours, rng) for ours, weight in head.items()}
+        tasks = self._table.get("tasks.weight")
+        if tasks and tasks.shape[0] > self._stored_tasks:
+            # A new task starts as the first does, so that the model's outputs don't change.
+            old = find(f"{_TASKS}.weight") if self._stored_tasks else None
+            old = np.zeros((1, tasks.shape[1])) if old is None else old
+            rows = np.arange(tasks.shape[0])
+            weights["tasks.weight"] = old[rows * (rows < len(old))].astype(np.float32)
+        return weights
+
+    def forward(
+        self, tokens: Tokens, cache: Cache | None = None, wanted: Array | None = None
+    ) -> Tensor:
+        config = self.config
+        states = self._lookup("words", tokens.ids) + self._lookup("segments", tokens.segments)
+        states = states + self._lookup("positions", tokens.positions + config.first_position)
+        if config.use_task_id:
+            states = states + self._lookup("tasks", tokens.tasks)
+        states = self._dropout(self._norm("embedding_norm", states))
+        if "embedding_projection.weight" in self.parameters:
+            states = self.backend.float32(self._linear("embedding_projection", states))
+        heads = self._heads(config.num_attention_heads)
+        return self._stack("", config.num_hidden_layers, heads, states, tokens, cache, wanted)
 
     def logits(self, states: Tensor) -> Tensor:
         activation = self._activation if self.config.family == "bert" else "gelu"
         states = self._norm("head.norm", self._linear("head.transform", states, activation))
-        output = self.parameters.get("head.output.weight", self.parameters["words.weight"])
-        return self.backend.linear(states, output, self.parameters["head.output.bias"])
+        return super().logits(states)
 
-    def checkpoint(self) -> Checkpoint:
-        weights = {name: self.backend.numpy(value) for name, value in self.parameters.items()}
-        config = self.config.model_dump(exclude_none=True)
-        return Checkpoint(config, write_weights(self.config, weights))
-
-    def _embed(self, tokens: Tokens) -> Tensor:
-        lookups = {
-            "words": tokens.ids,
-            "segments": tokens.segments,
-            "positions": tokens.positions + self.config.first_position,
-        }
-        if self.config.use_task_id:
-            lookups["tasks"] = np.zeros_like(tokens.ids)
-        first, *rest = (
-            self.backend.take(self.parameters[f"{name}.weight"], rows)
-            for name, rows in lookups.items()
-        )
-        states = self._dropout(self._norm("embedding_norm", sum(rest, first)))
-        if "embedding_projection.weight" in self.parameters:
-            states = self.backend.float32(self._linear("embedding_projection", states))
-        return states
-
-    def _linear(self, name: str, x: Tensor, activation: str | None = None) -> Tensor:
-        weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]
-        return self.backend.linear(x, weight, bias, activation)
-
-    def _norm(self, name: str, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]
-        return self.backend.layer_norm(x, weight, bias, self.config.layer_norm_eps, residual)
-
-    def _dropout(self, x: Tensor) -> Tensor:
-        return self.backend.dropout(x, self.dropout)
+    def export(self, head: str, paddle: bool) -> Checkpoint:
+        config = self.config
+        if paddle and config.family != "bert":
+            raise NlpkitError("Of the encoders, PaddleNLP takes BERT and ERNIE from nlpkit.")
+        if config.use_task_id and config.model_type != "ernie":
+            raise NlpkitError(f"{config.model_type} has no task embeddings outside nlpkit.")
+        checkpoint = self._checkpoint(paddle)
+        weights = {}
+        body = {"xlm-roberta": "roberta"}.get(config.model_type, config.model_type)
+        for name, value in checkpoint.weights.items():
+            in_body = name.startswith(("embeddings", "encoder"))
+            name = renamed(name, _PADDLENLP) if paddle else name
+            if in_body or head == "lm":
+                weights[f"{body}.{name}" if head and in_body else name] = value
+        if head == "lm":
+            _, _, output, bias_owner = _HEADS[config.family]
+            bias = checkpoint.weights[self._table["head.output.bias"].names[0]]
+            weights[f"{output}.bias"] = weights[f"{bias_owner}.bias"] = bias
+            words = checkpoint.weights["embeddings.word_embeddings.weight"]
+            weights.setdefault(f"{output}.weight", words)
+        name = _CLASS_NAMES.get(config.model_type, config.model_type.title())
+        changed = {"architectures": [name + _CLASS_ENDINGS[head]]}
+        return Checkpoint(checkpoint.config | changed, weights, paddle)

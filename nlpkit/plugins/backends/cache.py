@@ -3,44 +3,94 @@
 import numpy as np
 
 from nlpkit.core.backend import Backend, Cache, Tensor
-from nlpkit.core.tokens import Array
+from nlpkit.core.tokens import Array, Tokens
 
-_BLOCK = 16
+# Dropping lanes copies the stores, so idle ones stay until there are enough of them.
+_SHARE_IDLE_BEFORE_DROP = 0.2
 
 
-class BlockCache(Cache):
-    """One [rows, heads, capacity, head width] tensor per key and value, grown a block at a time.
+class LaneCache(Cache):
+    """One [lanes, heads, capacity, head width] tensor per key and value, with a lane per source.
 
-    Attention reads the whole capacity under a mask, so a step copies nothing.
+    A row is a list of slots in its source's lane. So beams share the source and their common
+    beginnings, reordering them copies nothing, and a dropped beam's slots are used again.
     """
 
-    def __init__(self, backend: Backend, rows: int) -> None:
+    def __init__(self, backend: Backend, rows: int, block: int) -> None:
         self.lengths = np.zeros(rows, dtype=np.int64)
-        self.capacity = 0
+        self.lanes = np.arange(rows)
+        self.positions = np.zeros((rows, 0), dtype=np.int64)
+        """[lanes, capacity]: the position of the token in each slot."""
+        self.memory_mask: Tensor = None
+        self.stores: dict[tuple[int, str], Tensor] = {}
+        self._slots = np.zeros((rows, 0), dtype=np.int64)
         self._backend = backend
-        self._stores: dict[tuple[int, str], Tensor] = {}
+        self._block = block
 
-    def reserve(self, new_tokens: int) -> Array:
-        """Make room, and return the [rows, new_tokens] slots that the next pass writes."""
-        needed = int(self.lengths.max()) + new_tokens
-        self.capacity = max(self.capacity, -(-needed // _BLOCK) * _BLOCK)
-        return np.asarray(self.lengths[:, None] + np.arange(new_tokens))
+    def arrange(self, lengths: Array) -> tuple[Array, Array]:
+        """For rows of new tokens: the token in each [lane, column] cell, and each token's cell."""
+        lanes = self.lanes.repeat(lengths)
+        counts = np.bincount(lanes, minlength=len(self.positions))
+        columns = np.empty_like(lanes)
+        columns[np.argsort(lanes, kind="stable")] = _count_up(counts)
+        padded = np.zeros((len(counts), counts.max()), dtype=np.int64)
+        padded[lanes, columns] = np.arange(len(lanes))
+        return padded, lanes * padded.shape[1] + columns
 
-    def write(self, key: tuple[int, str], new: Tensor, cells: Array) -> Tensor:
-        """Put `new` at `cells`, which count over rows, heads and slots, and return the store."""
-        rows, heads, _, width = new.shape
-        store = self._stores.get(key)
-        missing = self.capacity - (0 if store is None else store.shape[2])
-        if missing:
-            room = new.new_zeros([rows, heads, missing, width])
-            store = room if store is None else self._backend.concat([store, room], axis=2)
-        assert store is not None
-        table = self._backend.put(store.reshape([-1, width]), cells, new.reshape([-1, width]))
-        self._stores[key] = table.reshape([rows, heads, self.capacity, width])
-        return self._stores[key]
+    def admit(self, tokens: Tokens, padded: Array, packed: Array) -> tuple[Array, Array]:
+        """Give each cell a free slot. Returns those, and the slots that each cell sees."""
+        longest, owners = padded.shape[1], tokens.owners
+        rows, kept = np.nonzero(np.arange(self._slots.shape[1]) < self.lengths[:, None])
+        held = self._slots[rows, kept]
+        used = np.zeros(self.positions.shape, dtype=bool)
+        used[self.lanes[rows], held] = True
+        if (missing := int(used.sum(axis=1).max()) + longest - used.shape[1]) > 0:
+            self._grow(-(-missing // self._block) * self._block)
+            used = _widened(used, self.positions.shape[1])
+        slots = np.argsort(used, axis=1, kind="stable")[:, :longest]
+        places = self.lengths[owners] + _count_up(tokens.lengths)
+        self._slots[owners, places] = slots.ravel()[packed]
+        np.put_along_axis(self.positions, slots, tokens.positions[padded], axis=1)
+
+        seen = np.zeros((len(self.lanes), used.shape[1]), dtype=bool)
+        seen[rows, held] = True
+        cell_rows = np.full(padded.shape, -1)
+        cell_rows.flat[packed] = owners
+        among_new = (cell_rows[:, :, None] == cell_rows[:, None, :]) & (
+            tokens.levels[padded][:, None, :] <= tokens.reaches[padded][:, :, None]
+        )
+        sees = seen[cell_rows]
+        np.put_along_axis(sees, slots[:, None, :], among_new | np.eye(longest, dtype=bool), axis=2)
+        return slots, sees
 
     def select(self, rows: Array) -> None:
-        self.lengths = self.lengths[rows]
-        for key, store in self._stores.items():
-            kept = self._backend.take(store.reshape([store.shape[0], -1]), rows)
-            self._stores[key] = kept.reshape([len(rows), *store.shape[1:]])
+        self.lengths, self.lanes = self.lengths[rows], self.lanes[rows]
+        self._slots = self._slots[rows]
+        busy, lanes = np.unique(self.lanes, return_inverse=True)
+        if 1 - len(busy) / len(self.positions) >= _SHARE_IDLE_BEFORE_DROP:
+            self.lanes, self.positions = lanes, self.positions[busy]
+            for key, store in self.stores.items():
+                self.stores[key] = self._take_lanes(store, busy)
+            if self.memory_mask is not None:
+                self.memory_mask = self._take_lanes(self.memory_mask, busy)
+
+    def _take_lanes(self, store: Tensor, lanes: Array) -> Tensor:
+        kept = self._backend.take(store.reshape([store.shape[0], -1]), lanes)
+        return kept.reshape([len(lanes), *store.shape[1:]])
+
+    def _grow(self, slots: int) -> None:
+        capacity = self.positions.shape[1] + slots
+        self.positions = _widened(self.positions, capacity)
+        self._slots = _widened(self._slots, capacity)
+        for key, store in self.stores.items():
+            if not key[1].startswith("memory"):
+                room = store.new_zeros([*store.shape[:2], slots, store.shape[3]])
+                self.stores[key] = self._backend.concat([store, room], axis=2)
+
+
+def _count_up(counts: Array) -> Array:
+    return np.asarray(np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts))
+
+
+def _widened(table: Array, width: int) -> Array:
+    return np.hstack([table, np.zeros((len(table), width - table.shape[1]), table.dtype)])

@@ -1,53 +1,48 @@
-"""What the torch and paddle backends share: attention over packed tokens, dropout, precision."""
+"""What the torch and paddle backends share: precision, dropout, recomputation, processes."""
 
 import math
+import pickle
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import Field
 
-from nlpkit.core.backend import Backend, Cache, Tensor
+from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.tokens import Array, Tokens, grid
-from nlpkit.plugins.backends.cache import BlockCache
+from nlpkit.core.settings import Settings
+from nlpkit.plugins.backends.attention import PlannedAttention
 from nlpkit.plugins.backends.host import reuse_freed_memory
 
 _DROPOUT_OFFSETS = 1 << 20
-_CELLS_WORTH_A_GROUP = {"cpu": 8_000, "gpu": 1_000_000}
 
 
-@dataclass(frozen=True)
-class PaddedRows:
-    """Neighbouring rows of like length, padded for attention alone."""
-
-    heads: int
-    padded: Array
-    """[rows, longest]: the token in each cell of the padded batch."""
-    packed: Array
-    """[tokens]: each token's cell."""
-    mask: Tensor
-    """Added to the scores: [rows, 1 or heads, longest, keys]."""
-    cache: BlockCache | None
-    cache_cells: Array | None
+class EagerSettings(Settings):
+    recompute: bool = Field(
+        False,
+        description="Activation checkpointing: keep one tensor a layer in training, and compute "
+        "the rest again. It saves most of a batch's memory, for about a third more time",
+    )
 
 
-class EagerBackend(Backend):
+class EagerBackend(PlannedAttention):
+    Settings: ClassVar[type[Settings]] = EagerSettings
     gpu_advice: ClassVar[str]
     _dtypes: ClassVar[dict[str, Any]]
 
-    def __init__(self, device: str = "auto", precision: str = "auto") -> None:
+    def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
+        self.settings = settings or self.Settings()
         if device == "gpu" and not self._has_gpu():
             raise NlpkitError(f"No GPU was found. {self.gpu_advice} Or use --device cpu.")
         self.device = device if device != "auto" else "gpu" if self._has_gpu() else "cpu"
         self.precision = precision if precision != "auto" else self._fastest_precision()
-        self._dtype = self._dtypes[self.precision]
+        self._dtype = self._dtypes[self._float_precision()]
         self._rng: np.random.Generator | None = None
         self._dropout_pools: dict[tuple[float, Any], Tensor] = {}
-        self._ready: dict[int, tuple[Tensor, Tensor]] = {}
+        self._ready: dict[tuple[int, str], tuple[Tensor, Any]] = {}
         if self.device == "cpu":
             reuse_freed_memory()
 
@@ -70,36 +65,65 @@ class EagerBackend(Backend):
     def _native_dropout(self, x: Tensor, rate: float) -> Tensor: ...
 
     @abstractmethod
-    def _split(self, x: Tensor, sizes: list[int]) -> list[Tensor]: ...
+    def _recomputed(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def _split_heads(self, qkv: Tensor, group: PaddedRows) -> tuple[Tensor, Tensor, Tensor]:
-        """[tokens, 3 * width] → three of [rows, heads, longest, head width]."""
+    def _sum_across(self, x: Tensor) -> None: ...
 
-    @abstractmethod
-    def _merge_heads(self, x: Tensor, group: PaddedRows) -> Tensor:
-        """[rows, heads, longest, head width] → [tokens, width]."""
+    def _float_precision(self) -> str:
+        """What all but the linear layers compute in."""
+        return self._fastest_precision() if self.precision == "int8" else self.precision
+
+    def sum_across_processes(self, tensors: Sequence[Tensor]) -> None:
+        try:
+            for tensor in tensors:
+                self._sum_across(tensor)
+        except (RuntimeError, OSError, ValueError) as error:
+            raise NlpkitError(
+                "Another process of this run has stopped. See its messages, then run the same "
+                "command again to resume."
+            ) from error
+
+    def exchange(self, value: Any) -> list[Any]:
+        if self.world == 1:
+            return [value]
+        # Each process fills its own stretch of one buffer, so the sum holds them all.
+        data = pickle.dumps(value)
+        words = np.frombuffer(data + bytes(-len(data) % 4), np.int32)
+        sizes = self.tensor((np.arange(self.world) == self.rank) * len(words))
+        self.sum_across_processes([sizes])
+        bounds = np.concatenate([[0], np.cumsum(self.numpy(sizes))])
+        buffer = np.zeros(bounds[-1], np.int32)
+        buffer[bounds[self.rank] : bounds[self.rank + 1]] = words
+        shared = self.tensor(buffer)
+        self.sum_across_processes([shared])
+        return [pickle.loads(part.data) for part in np.split(self.numpy(shared), bounds[1:-1])]
 
     def float32(self, x: Tensor) -> Tensor:
         return self._cast(x, self._dtypes["fp32"])
 
-    def _lower(self, x: Tensor) -> Tensor:
+    def lower(self, x: Tensor) -> Tensor:
         return self._cast(x, self._dtype)
 
     def _lower_weight(self, weight: Tensor) -> Tensor:
         if self._rng is not None or weight.dtype == self._dtype:
-            return self._lower(weight)
-        return self._prepared(weight, lambda: self._lower(weight))
+            return self.lower(weight)
+        return self._prepared(weight, "lowered", lambda: self.lower(weight))
 
-    def _prepared(self, weight: Tensor, prepare: Callable[[], Tensor]) -> Tensor:
-        """Between training steps weights don't change, so each is made ready once."""
-        if id(weight) not in self._ready:
-            self._ready[id(weight)] = weight, prepare()
-        return self._ready[id(weight)][1]
+    def _prepared(self, weight: Tensor, form: str, prepare: Callable[[], Any]) -> Any:
+        """Between optimizer steps weights don't change, so each is made ready once."""
+        ready = self._ready.get((id(weight), form))
+        if ready is None:
+            ready = self._ready[id(weight), form] = weight, prepare()
+        return ready[1]
+
+    def forget_prepared_weights(self) -> None:
+        self._ready.clear()
 
     @contextmanager
     def training(self, seed: int) -> Iterator[None]:
-        self._ready.clear()
+        if self.precision == "int8":
+            raise NlpkitError("int8 is for predicting. Train with another --precision.")
         self._rng = np.random.default_rng(seed)
         if self.device == "gpu":
             self._seed_gpu(seed)
@@ -108,6 +132,9 @@ class EagerBackend(Backend):
                 yield
         finally:
             self._rng = None
+
+    def draw_seed(self) -> int | None:
+        return None if self._rng is None else int(self._rng.integers(2**31))
 
     def inference(self) -> AbstractContextManager[None]:
         return self._gradients(False)
@@ -127,62 +154,18 @@ class EagerBackend(Backend):
         offset = int(self._rng.integers(_DROPOUT_OFFSETS))
         return x * pool[offset : offset + size].reshape(x.shape)
 
-    def cache(self, rows: int) -> Cache:
-        return BlockCache(self, rows)
+    def layers(self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any) -> Tensor:
+        if self._rng is None or not self.settings.recompute:
+            return super().layers(layers, x, *plans)
 
-    def plan_attention(
-        self, tokens: Tokens, heads: int, cache: Cache | None = None
-    ) -> list[PaddedRows]:
-        if cache is not None:
-            assert isinstance(cache, BlockCache)
-            return [self._pad(tokens, heads, cache)]
-        bounds = _like_lengths(tokens.lengths.tolist(), _CELLS_WORTH_A_GROUP[self.device])
-        return [self._pad(tokens.rows(*pair), heads, None) for pair in pairwise(bounds)]
+        def seeded(layer: Callable[..., Tensor], seed: int | None, x: Tensor) -> Tensor:
+            """Both passes through a layer must drop the same units."""
+            outer, self._rng = self._rng, np.random.default_rng(seed)
+            try:
+                return layer(x, *plans)
+            finally:
+                self._rng = outer
 
-    def _pad(self, tokens: Tokens, heads: int, cache: BlockCache | None) -> PaddedRows:
-        padded, real = grid(tokens.starts, tokens.lengths)
-        rows, longest = padded.shape
-        sees, cells = tokens.visibility(), None
-        if cache is not None:
-            slots = cache.reserve(longest)[:, None, :]
-            kept = np.arange(cache.capacity) < cache.lengths[:, None, None]
-            among_new, sees = sees, kept.repeat(longest, axis=1)
-            np.put_along_axis(sees, slots, among_new, axis=2)
-            lanes = np.arange(rows * heads).reshape(rows, heads, 1)
-            cells = (lanes * cache.capacity + slots).ravel()
-        mask = self._mask(np.where(sees[:, None], np.float32(0), np.float32(-np.inf)), heads)
-        return PaddedRows(heads, padded, np.flatnonzero(real), mask, cache, cells)
-
-    def _mask(self, mask: Array, heads: int) -> Tensor:
-        return self._lower(self.tensor(mask))
-
-    def attention(
-        self, qkv: Tensor, plan: list[PaddedRows], layer: int, dropout: float = 0.0
-    ) -> Tensor:
-        parts = self._split(qkv, [len(group.packed) for group in plan]) if plan[1:] else [qkv]
-        outputs = []
-        for part, group in zip(parts, plan, strict=True):
-            queries, keys, values = self._split_heads(part, group)
-            if group.cache is not None and group.cache_cells is not None:
-                keys = group.cache.write((layer, "keys"), keys, group.cache_cells)
-                values = group.cache.write((layer, "values"), values, group.cache_cells)
-            attended = self._attend(queries, keys, values, group.mask, dropout)
-            outputs.append(self._merge_heads(attended, group))
-        return self.concat(outputs, axis=0) if outputs[1:] else outputs[0]
-
-    def _attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, dropout: float
-    ) -> Tensor:
-        scores = self.matmul(queries * queries.shape[-1] ** -0.5, keys, transpose_b=True)
-        return self.matmul(self.dropout(self.softmax(scores + mask), dropout), values)
-
-
-def _like_lengths(lengths: list[int], tolerance: int) -> list[int]:
-    """Bounds of runs of rows, each of which wastes at most `tolerance` scores on padding."""
-    bounds, longest, needed = [0], 0, 0
-    for row, length in enumerate(lengths):
-        longest, needed = max(longest, length), needed + length**2
-        if (row + 1 - bounds[-1]) * longest**2 - needed > tolerance:
-            bounds.append(row)
-            longest, needed = length, length**2
-    return [*bounds, len(lengths)]
+        for layer in layers:
+            x = self._recomputed(partial(seeded, layer, self.draw_seed()), x)
+        return x

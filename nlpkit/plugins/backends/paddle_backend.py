@@ -1,5 +1,6 @@
 """The paddle backend."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -7,12 +8,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nlpkit.core.backend import Optimizer, Tensor
+from nlpkit.core.backend import Heads, Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends import paddle_cpu
-from nlpkit.plugins.backends.eager import EagerBackend, PaddedRows
-from nlpkit.plugins.backends.optimizer import ClippedAdamW
+from nlpkit.plugins.backends.attention import Padding
+from nlpkit.plugins.backends.eager import EagerBackend
+from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 from nlpkit.plugins.backends.paddle_import import paddle
 
 functional = paddle.nn.functional
@@ -27,36 +29,27 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class PaddleAdamW(ClippedAdamW):
-    def __init__(
-        self, groups: Sequence[tuple[list[Tensor], float]], clip: float, precision: str
-    ) -> None:
-        super().__init__(clip, precision)
-        self._parameters = [parameter for parameters, _ in groups for parameter in parameters]
-        self._adamws = [
-            paddle.optimizer.AdamW(parameters=parameters, weight_decay=float(decay))
-            for parameters, decay in groups
-            if parameters
-        ]
+    """Paddle's fused kernel, called directly: its optimizer class keeps the moments to itself."""
 
-    def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+    def _drop_gradient(self, parameter: Tensor) -> None:
+        parameter.clear_gradient(False)
 
-    def _gradient_norm(self) -> float:
-        flat = [gradient.reshape([-1]) for gradient in self._gradients()]
+    def _norm(self, gradients: list[Tensor]) -> float:
+        flat = [gradient.reshape([-1]) for gradient in gradients]
         return float(paddle.add_n([paddle.matmul(g, g) for g in flat]).sqrt())
 
-    def _update(self, lr: float, gradient_factor: float) -> None:
-        if gradient_factor != 1:
-            with paddle.no_grad():
-                for gradient in self._gradients():
+    def _update(self, gradients: dict[int, Tensor], lr: float, gradient_factor: float) -> None:
+        rate = paddle.full([1], lr, "float32")
+        with paddle.no_grad():
+            for n, gradient in gradients.items():
+                if gradient_factor != 1:
                     gradient.scale_(gradient_factor)
-        for adamw in self._adamws:
-            adamw.set_lr(lr)
-            adamw.step()
-
-    def _clear(self) -> None:
-        for adamw in self._adamws:
-            adamw.clear_grad(set_to_zero=False)
+                powers = (paddle.full([1], beta ** self._counts[n], "float32") for beta in BETAS)
+                moments = self._means[n], self._squares[n], None, *powers
+                paddle._C_ops.adamw_(
+                    *(self._parameters[n], gradient, rate, *moments, None, None, *BETAS, EPSILON),
+                    *(1.0, self._decays[n], True, False, 1000, False, False, False),
+                )
 
 
 class PaddleBackend(EagerBackend):
@@ -66,8 +59,8 @@ class PaddleBackend(EagerBackend):
     )
     _dtypes: ClassVar = {"fp32": paddle.float32, "bf16": paddle.bfloat16, "fp16": paddle.float16}
 
-    def __init__(self, device: str = "auto", precision: str = "auto") -> None:
-        super().__init__(device, precision)
+    def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
+        super().__init__(device, precision, settings)
         if self.device == "cpu" and self.precision != "fp32":
             raise NlpkitError(
                 f"Paddle can't compute in {self.precision} on a CPU. "
@@ -96,17 +89,42 @@ class PaddleBackend(EagerBackend):
     def _native_dropout(self, x: Tensor, rate: float) -> Tensor:
         return functional.dropout(x, rate)
 
+    def _recomputed(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        on_gpu = self.device == "gpu"
+        return paddle.distributed.fleet.utils.recompute(
+            function, x, use_reentrant=False, preserve_rng_state=on_gpu
+        )
+
+    def join(self, rank: int, world: int, local_rank: int) -> None:
+        gpu = os.environ.setdefault("FLAGS_selected_gpus", str(local_rank))
+        if not paddle.distributed.is_initialized():
+            if "PADDLE_TRAINER_ID" not in os.environ:
+                os.environ.update(_paddle_variables(rank, world))
+            os.environ["PADDLE_DISTRI_BACKEND"] = "nccl" if self.device == "gpu" else "gloo"
+            paddle.distributed.init_parallel_env()
+        if self.device == "gpu":
+            self._place = paddle.set_device(f"gpu:{gpu}")
+        self.rank, self.world = rank, world
+
+    def _sum_across(self, x: Tensor) -> None:
+        paddle.distributed.all_reduce(x)
+
     def tensor(self, array: Array) -> Tensor:
         return paddle.to_tensor(np.ascontiguousarray(array), place=self._place)
 
     def parameter(self, array: Array) -> Tensor:
         return paddle.nn.Parameter(self.tensor(array))
 
+    def assign(self, parameter: Tensor, array: Array) -> None:
+        with paddle.no_grad():
+            paddle.assign(self.tensor(array), parameter)
+        self.forget_prepared_weights()
+
     def numpy(self, x: Tensor) -> Array:
         return np.asarray((self.float32(x) if x.is_floating_point() else x).numpy())
 
     def optimizer(self, groups: Sequence[tuple[list[Tensor], float]], clip: float) -> Optimizer:
-        return PaddleAdamW(groups, clip, self.precision)
+        return PaddleAdamW(self, groups, clip)
 
     def take(self, table: Tensor, rows: Array) -> Tensor:
         return functional.embedding(self.tensor(rows), table)
@@ -137,32 +155,44 @@ class PaddleBackend(EagerBackend):
         return self.device == "cpu" and self._rng is not None
 
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
-        return paddle.matmul(self._lower(a), self._lower(b), transpose_y=transpose_b)
+        return paddle.matmul(self.lower(a), self.lower(b), transpose_y=transpose_b)
 
-    def layer_norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, residual: Tensor | None = None
-    ) -> Tensor:
-        x = self.float32(x) if residual is None else self.float32(x) + residual
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+        x = self.float32(x)
+        if bias is None:
+            # A product with ones is Paddle's quick way to average on a CPU.
+            mean_square = paddle.matmul(x * x, x.new_full([x.shape[1], 1], 1 / x.shape[1]))
+            return x * (mean_square + eps).rsqrt() * weight
         if self._trains_on_cpu:
             return paddle_cpu.LayerNorm.apply(x, weight, bias, eps)
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
-    def _mask(self, mask: Array, heads: int) -> Tensor:
+    def _mask(self, sees: Array, heads: Heads) -> Tensor | None:
+        if self.device != "cpu" or sees.all():
+            return super()._mask(sees, heads)
         # On the CPU, broadcasting over heads costs more than the attention's matmuls.
-        return super()._mask(mask.repeat(heads, axis=1) if self.device == "cpu" else mask, heads)
+        mask = np.where(sees[:, None], np.float32(0), np.float32(-np.inf))
+        return self.tensor(mask.repeat(heads.count, axis=1))
 
     # Paddle's transpose is slow on the CPU, so one lookup both pads and moves the heads.
-    def _split_heads(self, qkv: Tensor, group: PaddedRows) -> tuple[Tensor, Tensor, Tensor]:
-        lanes = 3 * group.heads
-        cells = group.padded[:, None, :] * lanes + np.arange(lanes).reshape(3, 1, group.heads, 1)
-        table = qkv.reshape([-1, qkv.shape[1] // lanes])
-        return self.take(table, cells[0]), self.take(table, cells[1]), self.take(table, cells[2])
+    def _padding(self, padded: Array, packed: Array, heads: int, parts: int) -> Padding:
+        rows, longest = padded.shape
+        stripes = np.arange(parts * heads).reshape(parts, 1, heads, 1)
+        pad = [self.tensor(cells) for cells in padded[:, None, :] * parts * heads + stripes]
+        row, column = np.divmod(packed[:, None], longest)
+        unpad = self.tensor((row * heads + np.arange(heads)) * longest + column)
+        return Padding(len(packed), (rows, heads, longest), pad, unpad)
 
-    def _merge_heads(self, x: Tensor, group: PaddedRows) -> Tensor:
-        _, heads, longest, head_width = x.shape
-        row, column = np.divmod(group.packed[:, None], longest)
-        cells = (row * heads + np.arange(heads)) * longest + column
-        return self.take(x.reshape([-1, head_width]), cells).reshape([len(cells), -1])
+    def _split_heads(self, x: Tensor, padding: Padding, parts: int) -> list[Tensor]:
+        table = x.reshape([padding.tokens * parts * padding.shape[1], -1])
+        return [functional.embedding(cells, table) for cells in padding.pad]
+
+    def _merge_heads(self, x: Tensor, padding: Padding) -> Tensor:
+        merged = functional.embedding(padding.unpad, x.reshape([-1, x.shape[3]]))
+        return merged.reshape([padding.tokens, -1])
+
+    def _scatter(self, table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+        return paddle.scatter_(table, rows, values)
 
     def softmax(self, x: Tensor) -> Tensor:
         return functional.softmax(x)
@@ -194,3 +224,17 @@ class PaddleBackend(EagerBackend):
     def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
         values, columns = x.topk(k)
         return self.numpy(values), self.numpy(columns)
+
+
+def _paddle_variables(rank: int, world: int) -> dict[str, str]:
+    """What Paddle's launcher would have set, from what torchrun's or ours did."""
+    # torchrun's own store holds the port that it names.
+    port = int(os.environ["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in os.environ)
+    endpoints = [f"{os.environ['MASTER_ADDR']}:{port + n}" for n in range(world)]
+    return {
+        "PADDLE_TRAINER_ID": str(rank),
+        "PADDLE_TRAINERS_NUM": str(world),
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
+        "MASTER_PORT": str(port),
+    }

@@ -3,18 +3,20 @@
 from typing import Literal, Self
 
 import numpy as np
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from nlpkit.core.decoder import Decoder, Step
 from nlpkit.plugins.decoders.rules import RuleSettings, apply_rules, best_cells, without_end
 
 
 class BeamSettings(RuleSettings):
-    beams: PositiveInt = 4
-    n: PositiveInt = 1
-    length_penalty: float = 1.0
-    length_penalty_style: Literal["transformers", "ernie-gen"] = "transformers"
-    early_stopping: bool | Literal["never"] = False
+    beams: PositiveInt = Field(4, description="The search's width")
+    n: PositiveInt = Field(1, description="Results, best first")
+    length_penalty: float = Field(1.0, description="α")
+    length_penalty_style: Literal["transformers", "ernie-gen"] = Field(
+        "transformers", description="Divide by length^α, or by ((5 + length) / 6)^α"
+    )
+    early_stopping: bool | Literal["never"] = Field(False, description="As in transformers")
 
     @model_validator(mode="after")
     def _enough_beams(self) -> Self:
@@ -30,10 +32,6 @@ class Beam(Decoder):
     @property
     def results(self) -> int:
         return self.settings.n
-
-    @property
-    def rows(self) -> int:
-        return self.settings.beams
 
     def decode(self, step: Step) -> list[list[list[int]]]:
         beams, ops = self.settings.beams, step.backend

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Step
@@ -14,47 +14,62 @@ from nlpkit.core.tokens import Array
 
 
 class RuleSettings(Settings):
-    min_length: NonNegativeInt = 0
-    repetition_penalty: PositiveFloat = 1.0
-    no_repeat_ngram: NonNegativeInt = 0
-    repeat_source: bool = False
-    forced_first_id: NonNegativeInt | None = None
-    forced_last_id: NonNegativeInt | None = None
+    min_length: NonNegativeInt = Field(0, description="Tokens before the end is allowed")
+    repetition_penalty: PositiveFloat = Field(
+        1.0, description="Above 1, lowers the scores of tokens already output"
+    )
+    no_repeat_ngram: NonNegativeInt = Field(0, description="No n-gram of this size comes twice")
+    repeat_source: bool = Field(
+        False, description="Exempt the source's n-grams from that, so a name can be copied again"
+    )
+    forced_first_id: NonNegativeInt | None = Field(None, description="The first token")
+    forced_last_id: NonNegativeInt | None = Field(
+        None, description="The last token, if the length limit is reached"
+    )
 
 
 def apply_rules(
     scores: Tensor, outputs: Array, owners: Array, step: Step, rules: RuleSettings
 ) -> Tensor:
-    """`outputs` is [rows, generated so far], and `owners` has each row's source."""
+    """`outputs` has each row's tokens so far, padded with -1, and `owners` each row's source."""
     ops = step.backend
     row_count, vocabulary = scores.shape
-    rows, length = np.arange(row_count), outputs.shape[1]
-    history = np.hstack([np.tile(np.array(step.prompt, dtype=np.int64), (row_count, 1)), outputs])
-    cells = scores.reshape([-1, 1])
-    history_cells = rows[:, None] * vocabulary + history
-
-    if rules.repetition_penalty != 1 and history.size:
-        used = np.unique(history_cells)
-        old = ops.numpy(ops.take(cells, used))
-        new = np.where(old < 0, old * rules.repetition_penalty, old / rules.repetition_penalty)
-        cells = ops.put(cells, used, ops.tensor(new))
-
-    banned_ids = [*step.banned_ids, *([step.end_id] if length < rules.min_length else [])]
-    banned = (rows[:, None] * vocabulary + np.array(banned_ids, dtype=np.int64)).ravel()
+    rows, lengths = np.arange(row_count), (outputs >= 0).sum(axis=1)
+    cells, firsts = scores.reshape([-1, 1]), rows[:, None] * vocabulary
+    banned = [
+        (firsts + np.array(step.banned_ids, dtype=np.int64)).ravel(),
+        firsts[lengths < rules.min_length, 0] + step.end_id,
+    ]
     n = rules.no_repeat_ngram
-    if 0 < n <= history.shape[1]:
-        ngrams = sliding_window_view(history, n, axis=1)
-        repeats = (ngrams[:, :, :-1] == history[:, None, history.shape[1] - n + 1 :]).all(axis=2)
-        for row, at in np.argwhere(repeats) if rules.repeat_source else ():
-            repeats[row, at] = not _occurs(ngrams[row, at], step.sources[owners[row]])
-        banned = np.union1d(banned, history_cells[:, n - 1 :][repeats])
-    if len(banned):
-        cells = ops.put(cells, banned, ops.tensor(np.full((len(banned), 1), -np.inf, np.float32)))
+    if rules.repetition_penalty != 1 or n:
+        history = _history(outputs, owners, step)
+        if rules.repetition_penalty != 1 and history.size:
+            used = np.unique((firsts + history)[history >= 0])
+            old = ops.numpy(ops.take(cells, used))
+            new = np.where(old < 0, old * rules.repetition_penalty, old / rules.repetition_penalty)
+            cells = ops.put(cells, used, ops.tensor(new))
+        if 0 < n <= history.shape[1]:
+            ngrams = sliding_window_view(history, n, axis=1)
+            latest = history[:, None, history.shape[1] - n + 1 :]
+            repeats = (ngrams[:, :, :-1] == latest).all(axis=2) & (ngrams[:, :, 0] >= 0)
+            for row, at in np.argwhere(repeats) if rules.repeat_source else ():
+                repeats[row, at] = not _occurs(ngrams[row, at], step.sources[owners[row]])
+            banned.append((firsts + history[:, n - 1 :])[repeats])
+    if len(places := np.concatenate(banned)):
+        cells = ops.put(cells, places, ops.tensor(np.full((len(places), 1), -np.inf, np.float32)))
 
-    scores = cells.reshape([row_count, vocabulary])
-    if length == 0:
-        scores = _force(scores, rows, rules.forced_first_id, step)
-    return _force(scores, rows[step.limits[owners] == length + 1], rules.forced_last_id, step)
+    scores = _force(cells.reshape(scores.shape), rows[lengths == 0], rules.forced_first_id, step)
+    return _force(scores, rows[step.limits[owners] == lengths + 1], rules.forced_last_id, step)
+
+
+def _history(outputs: Array, owners: Array, step: Step) -> Array:
+    """Each row's prompt and output, with all the padding on the left."""
+    if step.prompts:
+        prompts = np.full((len(step.prompts), max(map(len, step.prompts))), -1)
+        for row, prompt in zip(prompts, step.prompts, strict=True):
+            row[: len(prompt)] = prompt
+        outputs = np.hstack([prompts[owners], outputs])
+    return np.take_along_axis(outputs, np.argsort(outputs >= 0, axis=1, kind="stable"), axis=1)
 
 
 def _occurs(ngram: Array, source: Sequence[int]) -> bool:

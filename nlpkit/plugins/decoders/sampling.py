@@ -4,8 +4,6 @@ Each candidate's log-probability gets Gumbel noise, conditioned on its parent's.
 then n different samples, and the first is distributed exactly as an ordinary sample is.
 """
 
-from typing import Annotated
-
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -16,11 +14,11 @@ from nlpkit.plugins.decoders.rules import RuleSettings, apply_rules, best_cells,
 
 
 class SamplingSettings(RuleSettings):
-    n: PositiveInt = 1
-    temperature: PositiveFloat = 1.0
-    top_k: NonNegativeInt = 50
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    seed: NonNegativeInt = 0
+    n: PositiveInt = Field(1, description="Results, drawn without replacement so that they differ")
+    temperature: PositiveFloat = Field(1.0, description="Divides the scores")
+    top_k: NonNegativeInt = Field(50, description="Keep the likeliest tokens only; 0 keeps all")
+    top_p: float = Field(1.0, gt=0, le=1, description="Keep the likeliest up to this probability")
+    seed: NonNegativeInt = Field(0, description="The same seed and text give the same samples")
 
 
 class Sampling(Decoder):

@@ -10,15 +10,25 @@ from nlpkit.core.metric import Metric
 
 class ExactMatch(Metric):
     takes = str
+    several_references = True
 
-    def compute(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-        return {"exact-match": fmean(p == r for p, r in zip(predictions, references, strict=True))}
+    def compute(
+        self, predictions: Sequence[str], references: Sequence[list[str]]
+    ) -> dict[str, float]:
+        return {"exact-match": fmean(p in r for p, r in zip(predictions, references, strict=True))}
 
 
 class CharacterErrorRate(Metric):
     higher_is_better = False
     takes = str
+    several_references = True
 
-    def compute(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-        edits = sum(map(Levenshtein.distance, predictions, references))
-        return {"cer": min(1.0, edits / max(1, sum(map(len, references))))}
+    def compute(
+        self, predictions: Sequence[str], references: Sequence[list[str]]
+    ) -> dict[str, float]:
+        nearest = [
+            min((Levenshtein.distance(text, option), len(option)) for option in options)
+            for text, options in zip(predictions, references, strict=True)
+        ]
+        edits, characters = map(sum, zip(*nearest, strict=True))
+        return {"cer": min(1.0, edits / max(1, characters))}

@@ -2,8 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from itertools import chain
 from statistics import fmean
 from typing import ClassVar, Literal
+
+from pydantic import Field
 
 from nlpkit.core.metric import Metric
 from nlpkit.core.settings import Settings
@@ -11,23 +14,34 @@ from nlpkit.core.text import IDEOGRAPH
 
 
 class OverlapSettings(Settings):
-    unit: Literal["auto", "char", "word"] = "auto"
+    unit: Literal["auto", "char", "word"] = Field(
+        "auto", description="What is counted. auto is characters if the references are Chinese"
+    )
 
 
 class OverlapMetric(Metric):
     Settings = OverlapSettings
     takes = str
+    several_references = True
     names: ClassVar[tuple[str, ...]]
 
-    def compute(self, predictions: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    def compute(
+        self, predictions: Sequence[str], references: Sequence[Sequence[str]]
+    ) -> dict[str, float]:
         unit = self.settings.unit
-        by_character = unit == "char" or (unit == "auto" and _is_chinese(references))
+        by_character = unit == "char" or (unit == "auto" and _is_chinese([*chain(*references)]))
         scores = []
-        for texts in zip(predictions, references, strict=True):
-            prediction, reference = (self._units(text, by_character) for text in texts)
-            scorable = prediction and reference
-            scores.append(self.pair(prediction, reference) if scorable else [0.0] * len(self.names))
+        for text, options in zip(predictions, references, strict=True):
+            prediction = self._units(text, by_character)
+            wanted = [units for option in options if (units := self._units(option, by_character))]
+            scorable = prediction and wanted
+            scores.append(self.best(prediction, wanted) if scorable else [0.0] * len(self.names))
         return dict(zip(self.names, map(fmean, zip(*scores, strict=True)), strict=True))
+
+    def best(self, prediction: list[str], references: list[list[str]]) -> Sequence[float]:
+        """Each score against the reference that suits it best."""
+        scores = [self.pair(prediction, reference) for reference in references]
+        return list(map(max, zip(*scores, strict=True)))
 
     def _units(self, text: str, by_character: bool) -> list[str]:
         characters = "".join(text.split())

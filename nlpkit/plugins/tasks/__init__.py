@@ -7,8 +7,15 @@ from nlpkit.core.hooks import Register, hookimpl
 def register_tasks(register: Register) -> None:
     register("ernie-gen", f"{__name__}.ernie_gen:ErnieGen", "Continue a text, by infilling")
     register("unilm-sms", f"{__name__}.unilm_sms:UnilmSms", "Restore disguised spam SMS")
+    register("pegasus", f"{__name__}.pegasus:Pegasus", "Write summaries and titles")
     register("classify", f"{__name__}.classify:Classify", "Label a text, or a pair of texts")
     register("tag", f"{__name__}.tag:Tag", "Find labelled spans, such as names")
+    for name, target, summary in (
+        ("pegasus", "pegasus:PegasusPretrain", "Pretrain by writing the sentences taken out"),
+        ("ernie", "ernie:ErniePretrain", "Pretrain by knowledge masking and six more objectives"),
+        ("ernie-gen", "ernie_gen:ErnieGenPretrain", "Pretrain by infilling words and spans"),
+    ):
+        register(f"{name}-pretrain", f"{__name__}.pretraining.{target}", summary)
     # Last, as it takes any published encoder that the others have no use for.
     register(
         "sentence-transformer",

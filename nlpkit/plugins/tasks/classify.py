@@ -1,44 +1,37 @@
-"""Label a text or a pair of texts, from the first token's state."""
+"""Label a text or a pair of texts, from one token's state."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Column, Example, Row, TaskState
+from nlpkit.core.task import Column, Example, Export, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.tasks.demos import topics
 from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask, Framed
-from nlpkit.plugins.tasks.published_heads import published_head
+from nlpkit.plugins.tasks.published_heads import exported_head, published_head
+
+_FIRST_OF_A_PAIR = ("text_a", "sentence1", "premise", "query", "question")
 
 
 class ClassifySettings(EncodingSettings):
-    pairs: bool | None = None
+    pairs: bool | None = Field(
+        None,
+        description="Whether a published classifier reads two texts. Default: cross-encoders do",
+    )
 
 
 class Classify(EncodingTask):
     Settings = ClassifySettings
     columns = (
-        Column(
-            "text",
-            (
-                "text_a",
-                "sentence1",
-                "premise",
-                "query",
-                "question",
-                "sentence",
-                "content",
-                "title",
-                "文本",
-            ),
-        ),
+        Column("text", (*_FIRST_OF_A_PAIR, "sentence", "content", "title", "文本")),
         Column(
             "text_b",
             ("sentence2", "hypothesis", "passage", "document", "title", "sentence"),
@@ -74,6 +67,14 @@ class Classify(EncodingTask):
             raise NlpkitError("the label is empty")
 
     @classmethod
+    def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:
+        return (row[-1].strip() for row in rows)
+
+    @classmethod
+    def looks_swapped(cls, rows: Sequence[Row]) -> bool:
+        return 4 * len({row[0] for row in rows}) < len({row[-1] for row in rows})
+
+    @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
         counts = Counter(row[-1].strip() for row in rows)
         if len(counts) < 2 or len(counts) > max(20, len(rows) // 2):
@@ -100,7 +101,7 @@ class Classify(EncodingTask):
             for framed, row in zip(self._frame([row[:-1] for row in rows]), rows, strict=True)
         ]
 
-    def loss(self, examples: Sequence[Example], rng: np.random.Generator) -> Tensor:
+    def loss(self, examples: Sequence[Example]) -> Tensor:
         batch, labels = zip(*(example.data for example in examples), strict=True)
         return self.backend.sum(self.backend.cross_entropy(self._logits(batch), np.array(labels)))
 
@@ -117,11 +118,11 @@ class Classify(EncodingTask):
         return list(map(self.frame, *map(self.tokenizer.encode, zip(*inputs, strict=True))))
 
     def _logits(self, batch: Sequence[Framed]) -> Tensor:
-        states, tokens = self.states(batch)
-        first = self.backend.take(states, tokens.starts)
-        return self.linear(
-            "classifier", self.linear("pool", first, self.facts.get("activation", "tanh"))
-        )
+        pooled = self.linear("pool", self.summaries(batch), self.facts.get("activation", "tanh"))
+        return self.linear("classifier", pooled)
+
+    def export(self, peer: str) -> Export:
+        return exported_head(self, "classify", peer)
 
     def _output(self, logits: Array) -> dict[str, Any]:
         problem = self.facts["problem"]

@@ -1,8 +1,8 @@
 """What the tasks that read a text's states share: framing, batching and linear heads."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -13,14 +13,14 @@ from nlpkit.core.settings import Settings
 from nlpkit.core.task import Task, TaskState
 from nlpkit.core.tokens import Array, Tokens
 
-logger = logging.getLogger(__name__)
-
 # Beyond this a batch's activations leave the CPU's caches, and memory grows for nothing.
 _MOST_TOKENS = {"cpu": 2048, "gpu": 65536}
 
 
 class EncodingSettings(Settings):
-    max_length: Annotated[int, Field(ge=8)] | None = None
+    max_length: Annotated[int, Field(ge=8)] | None = Field(
+        None, description="The most tokens read at once. Default: the model's limit"
+    )
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,6 @@ class Framed:
 
 class EncodingTask(Task):
     Settings: ClassVar[type[Settings]] = EncodingSettings
-    _has_reported_cuts = False
 
     @classmethod
     def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
@@ -53,25 +52,35 @@ class EncodingTask(Task):
 
     def frame(self, first: Sequence[int], second: Sequence[int] | None = None) -> Framed:
         """Too long a pair loses the end of its longer text."""
-        start, end = self.tokenizer.special_id("start"), self.tokenizer.special_id("end")
+        start, end = self.opening, self.tokenizer.special_id("end")
+        room = self.max_length - len(start) - 1
         if second is None:
-            ids = (start, *first[: self.max_length - 2], end)
-            return Framed(ids, len(ids), len(first) + 2 > self.max_length)
+            ids = (*start, *first[:room], end)
+            return Framed(ids, len(ids), len(first) > room)
         doubled = self.tokenizer.doubles_separator
-        room = self.max_length - 3 - doubled
+        room -= 1 + doubled
         half = (room + (len(first) > len(second))) // 2
         kept = first[: max(room - len(second), half)]
-        ids = (start, *kept, *[end] * (1 + doubled), *second[: room - len(kept)], end)
+        ids = (*start, *kept, *[end] * (1 + doubled), *second[: room - len(kept)], end)
         one_segment = doubled or self.backbone.segment_count == 1
-        return Framed(
-            ids, len(ids) if one_segment else len(kept) + 2, len(first) + len(second) > room
-        )
+        second_from = len(ids) if one_segment else len(start) + len(kept) + 1
+        return Framed(ids, second_from, len(first) + len(second) > room)
 
-    def states(self, batch: Sequence[Framed]) -> tuple[Tensor, Tokens]:
+    @cached_property
+    def opening(self) -> list[int]:
+        return self.tokenizer.opening
+
+    def tokens(self, batch: Sequence[Framed]) -> Tokens:
         tokens = Tokens.bidirectional([framed.ids for framed in batch])
         second_from = np.repeat([framed.second_from for framed in batch], tokens.lengths)
-        tokens = replace(tokens, segments=(tokens.positions >= second_from).astype(np.int64))
-        return self.backbone.forward(tokens), tokens
+        return replace(tokens, segments=(tokens.positions >= second_from).astype(np.int64))
+
+    def summaries(self, batch: Sequence[Framed]) -> Tensor:
+        """One state a text: its start token's, or where that can't sum it up, its end token's."""
+        tokens = self.tokens(batch)
+        from_start = self.opening and self.backbone.family != "decoder"
+        wanted = tokens.starts if from_start else tokens.starts + tokens.lengths - 1
+        return self.backbone.forward(tokens, wanted=wanted)
 
     def compute(
         self,
@@ -80,9 +89,8 @@ class EncodingTask(Task):
         per_batch: Callable[[list[Framed]], Sequence[Array] | Array],
     ) -> list[Array]:
         """One result per input, computed once per distinct input, in batches of like length."""
-        if not self._has_reported_cuts and any(framed.cut for framed in inputs):
-            self._has_reported_cuts = True
-            logger.warning("Texts longer than %d tokens are read only that far.", self.max_length)
+        if any(framed.cut for framed in inputs):
+            self.warn_once(f"Texts longer than {self.max_length} tokens are read only that far.")
         results: dict[Framed, Array] = {}
         pending = sorted(dict.fromkeys(inputs), key=lambda framed: -len(framed.ids))
         for batch in _batches(pending, batch_size, _MOST_TOKENS[self.backend.device]):

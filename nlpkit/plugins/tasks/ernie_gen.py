@@ -1,32 +1,43 @@
 """ERNIE-GEN (Xiao et al., 2020): continue a text by infilling, trained on noised targets."""
 
-import logging
 import zlib
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from nlpkit.core.backbone import Backbone, Checkpoint
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Column, Row
+from nlpkit.core.task import Column, Example, Row, TaskState
+from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.plugins.tasks.demos import announcements
 from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, Layout
+from nlpkit.plugins.tasks.generation.published import CONTINUES, published_generator
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
-
-logger = logging.getLogger(__name__)
 
 
 class ErnieGenSettings(GeneratingSettings):
-    max_source_length: PositiveInt = 128
-    max_target_length: PositiveInt = 128
-    pair_length: Annotated[int, Field(ge=4)] = 62
-    noise: Annotated[float, Field(ge=0, le=1)] = 0.0
-    noise_with: Literal["random", "token"] = "random"
+    max_source_length: PositiveInt = Field(128, description="Tokens kept from a source's end")
+    max_target_length: PositiveInt = Field(
+        128, description="Tokens kept from a target's start, and the most that are generated"
+    )
+    pair_length: int = Field(62, ge=4, description="Characters per target cut from a document")
+    noise: float = Field(
+        0.0, ge=0, le=1, description="Share of target tokens that the model sees replaced"
+    )
+    noise_with: Literal["random", "token"] = Field(
+        "random", description="Random tokens, or [NOISE], or [MASK] if there is none"
+    )
 
 
 class ErnieGen(GeneratingTask):
     Settings = ErnieGenSettings
+    needs = "infilling"
+    special_tokens = ("end", "mask")
+    output_kind = "continuation"
     columns = (
         Column("source", ("src", "input", "prompt", "text", "content", "原文", "上文")),
         Column(
@@ -39,11 +50,26 @@ class ErnieGen(GeneratingTask):
     def demo(cls) -> list[Row]:
         return announcements.rows()
 
+    @classmethod
+    def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
+        """A published language model continues texts as it is, a token at a time."""
+        state = published_generator(checkpoint, folder, CONTINUES)
+        if state.trained:
+            state.settings["max_source_length"] = state.settings["max_length"]
+        return state
+
     def make_layout(self) -> Layout:
-        query = self.tokenizer.special_id("query", "mask")
-        return InfillingLayout(
-            self.backbone.segment_count - 1, self.tokenizer.special_id("start"), query
-        )
+        if self.facts.get("published"):
+            return super().make_layout()
+        return infilling_layout(self.backbone, self.tokenizer)
+
+    @classmethod
+    def looks_swapped(cls, rows: Sequence[Row]) -> bool:
+        """Where a text and its continuation meet, the two characters are a pair seen elsewhere."""
+        seen = {text[n : n + 2] for row in rows for text in row for n in range(len(text) - 1)}
+        forward = sum(row[0][-1] + row[-1][0] in seen for row in rows)
+        backward = sum(row[-1][-1] + row[0][0] in seen for row in rows)
+        return backward > 1.5 * forward + 10
 
     @classmethod
     def expand(cls, rows: list[Row], settings: Any) -> list[Row]:
@@ -61,24 +87,38 @@ class ErnieGen(GeneratingTask):
         )
         return source[len(source) - len(kept) :], target
 
-    def fed_target(self, target: list[int], rng: np.random.Generator) -> list[int]:
-        count = int(self.settings.noise * len(target))
-        noised = np.array(target, dtype=np.int64)
-        noised[rng.choice(len(target), count, replace=False)] = (
-            rng.integers(1, len(self.tokenizer), count)
-            if self.settings.noise_with == "random"
-            else self.tokenizer.special_id("noise", "mask")
-        )
-        return [int(token) for token in noised]
+    def vary(self, example: Example, rng: np.random.Generator, progress: float) -> Example:
+        if not self.settings.noise:
+            return example
+        by_token = self.settings.noise_with == "token"
+        fed = noised(example.data.target, self.settings.noise, self.tokenizer, rng, by_token)
+        return replace(example, data=example.data._replace(fed=fed))
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         limit = self.settings.max_target_length
         whole = self.tokenizer.encode([source for (source,) in inputs])
         sources = [self.cut(source, [0] * limit)[0] for source in whole]
         if cut := [len(s) for s, w in zip(sources, whole, strict=True) if len(s) < len(w)]:
-            logger.info("%d long texts are continued from their last %d tokens.", len(cut), cut[0])
+            self.warn_once(f"Long texts are continued from their last {cut[0]} tokens.")
         outputs = self.generate(sources, [limit] * len(sources), batch_size)
         return [self.as_output(texts) for texts in outputs]
+
+
+def infilling_layout(backbone: Backbone, tokenizer: Tokenizer) -> InfillingLayout:
+    start, query = tokenizer.special_id("start", "end"), tokenizer.special_id("query", "mask")
+    return InfillingLayout(backbone.segment_count - 1, start, query, backbone.decoder_start)
+
+
+def noised(
+    target: list[int], share: float, tokenizer: Tokenizer, rng: np.random.Generator, by_token: bool
+) -> list[int]:
+    count, fed = int(share * len(target)), np.array(target, dtype=np.int64)
+    fed[rng.choice(len(target), count, replace=False)] = (
+        tokenizer.special_id("noise", "mask")
+        if by_token
+        else rng.integers(1, len(tokenizer), count)
+    )
+    return list(fed.tolist())
 
 
 def _pairs(document: str, size: int) -> list[Row]:

@@ -11,12 +11,12 @@ import numpy as np
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Column, Example, Row, TaskState
+from nlpkit.core.task import Column, Example, Export, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array, grid
 from nlpkit.plugins.tasks.demos import entities
 from nlpkit.plugins.tasks.encoding import EncodingTask, Framed
-from nlpkit.plugins.tasks.published_heads import published_head
+from nlpkit.plugins.tasks.published_heads import exported_head, published_head
 from nlpkit.plugins.tasks.tag_formats import groups, plain_text, span, tagged_text, token_a_line
 
 _SHORTEST_WINDOW = 128
@@ -28,6 +28,7 @@ class Tag(EncodingTask):
         Column("tags", ("labels", "label", "ner_tags", "标签"), takes=(str, list)),
     )
     metrics = ("f1",)
+    output_kind = "spans"
 
     @classmethod
     def demo(cls) -> list[Row]:
@@ -46,6 +47,10 @@ class Tag(EncodingTask):
         tagged_text(row)
 
     @classmethod
+    def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:
+        return (found["label"] for row in rows for found in tagged_text(row)[1])
+
+    @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
         texts, spans = zip(*map(tagged_text, rows), strict=True)
         kinds = sorted({found["label"] for row in spans for found in row})
@@ -58,6 +63,7 @@ class Tag(EncodingTask):
 
     def build(self) -> None:
         self.labels: list[str] = self.facts["labels"]
+        self._frame_size = len(self.opening) + 1
         self.add_linear("classifier", len(self.labels), self.backbone.width)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
@@ -73,10 +79,10 @@ class Tag(EncodingTask):
                 labels[first : min(first + 1, past)] = self.labels.index(f"B-{found['label']}")
             for window, _ in self._windows(len(ids)):
                 framed, size = self.frame(ids[window]), len(ids[window])
-                examples.append(Example((framed, labels[window]), size + 2, weight=size))
+                examples.append(Example((framed, labels[window]), len(framed.ids), weight=size))
         return examples
 
-    def loss(self, examples: Sequence[Example], rng: np.random.Generator) -> Tensor:
+    def loss(self, examples: Sequence[Example]) -> Tensor:
         batch, labels = zip(*(example.data for example in examples), strict=True)
         losses = self.backend.cross_entropy(self._logits(batch), np.concatenate(labels))
         return self.backend.sum(losses)
@@ -102,6 +108,9 @@ class Tag(EncodingTask):
         texts, spans = zip(*map(tagged_text, rows), strict=True)
         return [(text,) for text in texts], list(spans)
 
+    def export(self, peer: str) -> Export:
+        return exported_head(self, "tag", peer)
+
     def _windows(self, length: int) -> list[tuple[slice, slice]]:
         """Overlapping windows, each with the part of it that decides: all but its inner edges."""
         size = self.max_length - 2
@@ -115,15 +124,14 @@ class Tag(EncodingTask):
         return windows
 
     def _logits(self, batch: Sequence[Framed]) -> Tensor:
-        states, tokens = self.states(batch)
-        index, real = grid(tokens.starts + 1, tokens.lengths - 2)
-        return self.linear("classifier", self.backend.take(states, index[real]))
+        tokens = self.tokens(batch)
+        index, real = grid(tokens.starts + len(self.opening), tokens.lengths - self._frame_size)
+        return self.linear("classifier", self.backbone.forward(tokens, wanted=index[real]))
 
     def _probabilities(self, batch: list[Framed]) -> list[Array]:
         probabilities = self.backend.numpy(self.backend.softmax(self._logits(batch)))
-        return np.split(
-            probabilities, np.cumsum([len(framed.ids) - 2 for framed in batch[:-1]], dtype=int)
-        )
+        counts = [len(framed.ids) - self._frame_size for framed in batch]
+        return np.split(probabilities, np.cumsum(counts)[:-1])
 
     def _spans(self, text: str, probabilities: Array) -> list[dict[str, Any]]:
         offsets, confidences = self.tokenizer.offsets(text), probabilities.max(axis=1)

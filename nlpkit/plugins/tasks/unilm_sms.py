@@ -4,13 +4,16 @@ import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field, NonNegativeFloat
+
+from nlpkit.core.settings import FromFile
 from nlpkit.core.task import Column, Row
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.plugins.tasks.contacts import CONTACT, keep_contacts
 from nlpkit.plugins.tasks.demos import messages
-from nlpkit.plugins.tasks.generation.layouts import Layout, PrefixLayout
+from nlpkit.plugins.tasks.disguises import synthetic_pairs
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
 
 _BREAK = re.compile(r"[。！？；，!?;,\n]")
@@ -18,7 +21,15 @@ _SHORTEST_WINDOW = 32
 
 
 class UnilmSmsSettings(GeneratingSettings):
-    keep_contacts: bool = True
+    keep_contacts: bool = Field(
+        True, description="Undo any change that the model made to a link or a long number"
+    )
+    disguises: NonNegativeFloat = Field(
+        0.0, frozen=True, description="Synthetic pairs to add for each training pair"
+    )
+    clean_texts: Annotated[list[str], FromFile()] = Field(
+        [], frozen=True, exclude=True, description="A file of clean messages, to disguise and add"
+    )
 
 
 class UnilmSms(GeneratingTask):
@@ -28,13 +39,23 @@ class UnilmSms(GeneratingTask):
         Column("restored", ("right_data", "target", "tgt", "output", "还原", "正确")),
     )
     metrics = ("bleu", "rouge", "exact-match", "cer")
+    decoder_name = "speculative"
+    output_kind = "rewrite"
 
     @classmethod
     def demo(cls) -> list[Row]:
         return messages.rows()
 
-    def make_layout(self) -> Layout:
-        return PrefixLayout(segment=min(1, self.backbone.segment_count - 1))
+    @classmethod
+    def augment(cls, rows: list[Row], settings: Any) -> list[Row]:
+        wanted = settings.disguises or settings.clean_texts
+        return synthetic_pairs(rows, settings.clean_texts, settings.disguises) if wanted else []
+
+    @classmethod
+    def looks_swapped(cls, rows: Sequence[Row]) -> bool:
+        """Disguises draw on more characters than plain text does."""
+        disguised, restored = (len(set("".join(texts))) for texts in zip(*rows, strict=True))
+        return restored > 1.1 * disguised
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
@@ -60,7 +81,9 @@ class UnilmSms(GeneratingTask):
 
     def _windows(self, text: str) -> list[str]:
         """Parts that leave room for their restoration, and are as long as the model is used to."""
-        most = min(self.room * 9 // 20, max(self.facts["usual_longest_source"], _SHORTEST_WINDOW))
+        most = min(
+            self.target_room(0) * 9 // 20, max(self.facts["usual_longest_source"], _SHORTEST_WINDOW)
+        )
         starts = [start for start, _ in self.tokenizer.offsets(text)]
         windows, start, first_token = [], 0, 0
         while first_token + most < len(starts):

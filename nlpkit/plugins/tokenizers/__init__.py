@@ -16,3 +16,8 @@ def register_tokenizers(register: Register) -> None:
         f"{__name__}.reduced:ReducedTokenizer",
         "The backbone's WordPiece, without the entries that it never produces",
     )
+    register("characters", f"{__name__}.lossless:CharacterTokenizer", "One token a character")
+    register("jieba", f"{__name__}.lossless:JiebaTokenizer", "The training texts' frequent words")
+    register(
+        "randeng", f"{__name__}.randeng:RandengTokenizer", "jieba, then WordPiece, from a vocab.txt"
+    )

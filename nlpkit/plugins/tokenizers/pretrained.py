@@ -1,118 +1,37 @@
-"""A backbone's own tokenizer, from tokenizer.json or vocab.txt."""
+"""A folder's own tokenizer, whichever kind its files show it to be."""
 
-import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-import tokenizers
-
-from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
 from nlpkit.core.text import IDEOGRAPH
-from nlpkit.core.tokenizer import Tokenizer
-
-_SPECIAL_SPELLINGS = {
-    "pad": ("[PAD]", "<pad>"),
-    "unk": ("[UNK]", "<unk>"),
-    "start": ("[CLS]", "<s>"),
-    "end": ("[SEP]", "</s>"),
-    "mask": ("[MASK]", "<mask>"),
-    "query": ("[ATTN]",),
-    "noise": ("[NOISE]",),
-}
-_CHINESE = f"{IDEOGRAPH.pattern}|[\u3001-\u303f\uff01-\uff5e]"
-_SPACE_BESIDE_CHINESE = re.compile(f"(?<={_CHINESE}) | (?={_CHINESE})")
+from nlpkit.plugins.tokenizers import lossless, randeng
+from nlpkit.plugins.tokenizers.ernie_tiny import ErnieTinyTokenizer
+from nlpkit.plugins.tokenizers.files import ERNIE_TINY_PIECES, optional_json, read_vocabulary
+from nlpkit.plugins.tokenizers.pipeline import PipelineTokenizer
 
 
-class PretrainedTokenizer(Tokenizer):
-    def __init__(self, pipeline: Any) -> None:
-        self.pipeline = pipeline
-        pipeline.no_padding()
-        pipeline.no_truncation()
-        pipeline.encode_special_tokens = True
-        self.special = {
-            role: token_id
-            for role, spellings in _SPECIAL_SPELLINGS.items()
-            for spelling in spellings
-            if (token_id := pipeline.token_to_id(spelling)) is not None
-        }
-        self.doubles_separator = pipeline.token_to_id("[SEP]") is None
-        self._special_ids = set(self.special.values())
-        # A Unigram model holds special tokens as pieces too, and would match them in text.
-        self._structural_ids = self._special_ids - {self.special.get("unk")}
-
+class PretrainedTokenizer(PipelineTokenizer):
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        options_file = folder / "tokenizer_config.json"
-        options = read_json(options_file) if options_file.exists() else {}
-        try:
-            if (folder / "tokenizer.json").exists():
-                pipeline = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-            else:
-                pipeline = wordpiece(_read_vocabulary(folder / "vocab.txt"))
-        except Exception as error:  # tokenizers raises bare Exceptions
-            raise NlpkitError(
-                f"Can't read a tokenizer from {folder}, which needs tokenizer.json or vocab.txt: "
-                f"{error}"
-            ) from error
-        if isinstance(pipeline.normalizer, tokenizers.normalizers.BertNormalizer):
-            normalizer = pipeline.normalizer
-            normalizer.lowercase = options.get("do_lower_case", normalizer.lowercase)
-        return cls(pipeline)
-
-    def save(self, folder: Path) -> None:
-        self.pipeline.save(str(folder / "tokenizer.json"))
-
-    def __len__(self) -> int:
-        return max(self.vocabulary().values()) + 1
-
-    @property
-    def is_wordpiece(self) -> bool:
-        return isinstance(self.pipeline.model, tokenizers.models.WordPiece)
-
-    def vocabulary(self) -> dict[str, int]:
-        """Tokens in the order of their ids."""
-        return dict(sorted(self.pipeline.get_vocab().items(), key=lambda item: item[1]))
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encodings = self.pipeline.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [
-            ids
-            if self._structural_ids.isdisjoint(ids := encoding.ids)
-            else [token_id for token_id, _ in self._spell_out(text)]
-            for text, encoding in zip(texts, encodings, strict=True)
-        ]
-
-    def offsets(self, text: str) -> list[tuple[int, int]]:
-        return [span for _, span in self._spell_out(text)]
-
-    def _spell_out(self, text: str) -> list[tuple[int, tuple[int, int]]]:
-        encoding = self.pipeline.encode(text, add_special_tokens=False)
-        pieces = []
-        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token_id in self._structural_ids:
-                letters = map(self.pipeline.token_to_id, self.pipeline.id_to_token(token_id))
-                pieces += [(letter or self.special["unk"], (start, end)) for letter in letters]
-            else:
-                pieces.append((token_id, (start, end)))
-        return pieces
-
-    def decode(self, ids: Sequence[int]) -> str:
-        text = str(self.pipeline.decode([i for i in ids if i not in self._special_ids]))
-        return _SPACE_BESIDE_CHINESE.sub("", text) if self.is_wordpiece else text
+    def load(cls, folder: Path) -> Any:
+        if (folder / lossless.FILE).exists():
+            return lossless.LosslessTokenizer.load(folder)
+        if (folder / ERNIE_TINY_PIECES).exists():
+            return ErnieTinyTokenizer.load(folder)
+        if (folder / randeng.MARKER).exists():
+            return randeng.RandengTokenizer.load(folder)
+        if (folder / "vocab.txt").exists() and not (folder / "tokenizer.json").exists():
+            config = optional_json(folder / "config.json")
+            named = str(optional_json(folder / "tokenizer_config.json").get("tokenizer_class", ""))
+            is_pegasus = "pegasus" in f"{config.get('model_type')} {named.lower()}"
+            if is_pegasus or not (config or named):
+                vocabulary = read_vocabulary(folder / "vocab.txt")
+                if vocabulary.keys() >= randeng.RENAMED.keys() and (
+                    is_pegasus or _has_chinese_words(vocabulary)
+                ):
+                    return randeng.RandengTokenizer.renaming(vocabulary)
+        return super().load(folder)
 
 
-def _read_vocabulary(path: Path) -> dict[str, int]:
-    # Not splitlines: some tokens contain U+2028.
-    lines = path.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
-    entries = (line.partition("\t") for line in lines)
-    return {token: int(given or n) for n, (token, _, given) in enumerate(entries)}
-
-
-def wordpiece(vocabulary: dict[str, int]) -> Any:
-    pipeline = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="[UNK]"))
-    pipeline.normalizer = tokenizers.normalizers.BertNormalizer()
-    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-    pipeline.decoder = tokenizers.decoders.WordPiece()
-    return pipeline
+def _has_chinese_words(vocabulary: dict[str, int]) -> bool:
+    """BERT's tokenizer could never produce them."""
+    return any(len(token) > 1 and all(map(IDEOGRAPH.match, token)) for token in vocabulary)

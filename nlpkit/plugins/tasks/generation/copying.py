@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nlpkit.core.backend import Tensor
+from nlpkit.core.backend import Backend, Tensor
 from nlpkit.core.task import Task
-from nlpkit.core.tokens import Array
+from nlpkit.core.tokens import Array, grid
 from nlpkit.plugins.tasks.generation.alignment import AHEAD, BEHIND, LONGEST_RUN, Alignment
 
 _FIRST_OFFSET_CLASS = LONGEST_RUN + 1
@@ -23,9 +23,29 @@ _CLASSES = _START_CLASS + 1
 @dataclass(frozen=True)
 class Pointing:
     states: Tensor
-    """[rows * n, width], for the vocabulary head."""
+    """[predictions, width], for the vocabulary head."""
     weights: Tensor
-    """[rows * n, longest source]. Column 0 is the chance of generating."""
+    """[predictions, longest source]. Column 0 is the chance of generating."""
+    sources: Array
+    """[predictions, longest source]: the ids that the weights are on, or -1."""
+
+
+class Sources:
+    """The sources' states, held once however many predictions point into each."""
+
+    def __init__(self, ops: Backend, memory: Tensor, owners: Array) -> None:
+        """`memory` is [sources, longest, width], and `owners` has each prediction's source."""
+        self._ops, self._memory = ops, memory
+        counts = np.bincount(owners, minlength=memory.shape[0])
+        cells, real = grid(np.cumsum(counts) - counts, counts)
+        order = np.argsort(owners, kind="stable")
+        self._padded, self._packed = order[cells], np.flatnonzero(real)[np.argsort(order)]
+
+    def times(self, x: Tensor, transposed: bool) -> Tensor:
+        """Each prediction's row, by its own source's states."""
+        ops = self._ops
+        product = ops.matmul(ops.take(x, self._padded), self._memory, transposed)
+        return ops.take(product.reshape([self._padded.size, -1]), self._packed)
 
 
 class Pointer:
@@ -41,34 +61,35 @@ class Pointer:
             name: task.add_parameter(f"copy.{name}", value) for name, value in initial.items()
         }
 
-    def __call__(self, states: Tensor, memory: Tensor, trail: Sequence[Alignment]) -> Pointing:
-        """`states` is [rows * n, width] and `memory` [rows, longest source, width].
+    def __call__(
+        self, states: Tensor, sources: Sources, trail: Sequence[Alignment], kept: Array | slice
+    ) -> Pointing:
+        """`trail` has the alignment before each of a row's n predictions.
 
-        `trail` has the alignment before each of the n predictions.
+        Of those rows * n, `kept` are real, and `states` has one for each.
         """
-        ops = self._ops
-        runs, offsets = np.stack([alignment.features() for alignment in trail], axis=2)
+        ops, longest = self._ops, trail[0].sources.shape[1]
+        features = np.stack([alignment.features() for alignment in trail], axis=2)
+        runs, offsets = features.reshape(2, -1, longest)[:, kept]
+        ids = trail[0].sources.repeat(len(trail), axis=0)[kept]
         offsets += _FIRST_OFFSET_CLASS
-        offsets[:, :, 0] = _START_CLASS
-        rows, n, longest = runs.shape
-        first_cells = np.arange(rows * n).reshape(rows, n, 1) * _CLASSES
+        offsets[:, 0] = _START_CLASS
+        first_cells = np.arange(len(ids))[:, None] * _CLASSES
         cells = (first_cells + runs, first_cells + offsets)
-        padding = np.where(trail[0].sources < 0, -np.inf, 0).astype(np.float32)
+        padding = np.where(ids < 0, np.float32(-np.inf), np.float32(0))
         padding[:, 0] = 0
-        mask = ops.tensor(padding[:, None].repeat(n, axis=1))
+        mask = ops.tensor(padding)
 
-        read = self._attend("read", states, memory, cells, mask)
-        context = ops.matmul(read, memory).reshape([rows * n, self._width])
+        context = sources.times(self._attend("read", states, sources, cells, mask), False)
         states = states + ops.float32(ops.linear(context, self._weights["context"]))
-        weights = self._attend("point", states, memory, cells, mask)
-        return Pointing(states, weights.reshape([rows * n, longest]))
+        return Pointing(states, self._attend("point", states, sources, cells, mask), ids)
 
     def _attend(
-        self, name: str, states: Tensor, memory: Tensor, cells: tuple[Array, Array], mask: Tensor
+        self, name: str, states: Tensor, sources: Sources, cells: tuple[Array, Array], mask: Tensor
     ) -> Tensor:
         ops, weights = self._ops, self._weights
-        queries = ops.linear(states, weights[f"{name}.query"]).reshape([*mask.shape[:2], -1])
-        scores = ops.float32(ops.matmul(queries, memory, transpose_b=True)) * self._width**-0.5
+        queries = ops.linear(states, weights[f"{name}.query"])
+        scores = ops.float32(sources.times(queries, True)) * self._width**-0.5
         by_class = ops.linear(states, weights[f"{name}.classes"], weights[f"{name}.prior"])
         table = ops.float32(by_class).reshape([-1, 1])
         for index in cells:

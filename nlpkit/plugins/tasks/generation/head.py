@@ -15,16 +15,16 @@ def token_losses(
     states: Tensor,
     labels: Array,
     smoothing: float,
-    pointer_weights: Tensor | None = None,
-    sources: Array | None = None,
+    pointing: Pointing | None = None,
 ) -> Tensor:
-    """One loss per label. With a pointer, `sources` holds each label's padded source."""
+    """One loss per label."""
     ops = backbone.backend
     logits = ops.float32(backbone.logits(states))
     losses = vocabulary_losses = ops.cross_entropy(logits, labels)
-    if pointer_weights is not None and sources is not None:
-        copied = ops.sum(pointer_weights * ops.tensor((sources == labels[:, None]).astype("f4")))
-        generated = _generating(backbone, pointer_weights).reshape([-1]) * ops.exp(-losses)
+    if pointing is not None:
+        is_label = (pointing.sources == labels[:, None]).astype(np.float32)
+        copied = ops.sum(pointing.weights * ops.tensor(is_label))
+        generated = _generating(backbone, pointing.weights).reshape([-1]) * ops.exp(-losses)
         losses = -ops.log(copied + generated + _TINY)
     if not smoothing:
         return losses
@@ -35,9 +35,9 @@ def token_losses(
     return losses * (1 - smoothing) + uniform * smoothing
 
 
-def mixed_scores(backbone: Backbone, pointing: Pointing, sources: Array) -> Tensor:
-    """Log-probabilities of generating or copying each token. `sources` has a row per state."""
-    ops = backbone.backend
+def mixed_scores(backbone: Backbone, pointing: Pointing) -> Tensor:
+    """Log-probabilities of generating or copying each token."""
+    ops, sources = backbone.backend, pointing.sources
     generated = ops.softmax(ops.float32(backbone.logits(pointing.states)))
     generated = generated * _generating(backbone, pointing.weights)
     count, vocabulary = generated.shape

@@ -12,15 +12,19 @@ Ids = Sequence[Sequence[int]]
 
 
 class Layout(ABC):
-    """A source is `[CLS] x [SEP]` and sees itself. The target's flow follows it, causally."""
+    """A source sees itself. The target's flow follows it, causally."""
 
     opening: tuple[int, ...] = ()
     """Fed before a target's first token. With none, the source's last token predicts that one."""
     flows = 1
     """Tokens through the backbone per target token."""
 
-    def __init__(self, segment: int) -> None:
+    def __init__(self, segment: int, decoder_start: int | None = None) -> None:
         self.segment = segment
+        self.shares_positions = decoder_start is None
+        """Otherwise the target has a stack of its own, in which it counts from 0."""
+        if decoder_start is not None:
+            self.opening = (decoder_start,)
 
     @abstractmethod
     def continuation(self, fed: Ids, first_positions: Array) -> Tokens:
@@ -30,10 +34,11 @@ class Layout(ABC):
         """One pass over pairs, and the tokens whose states predict each target and its end."""
         source_flow = Tokens.bidirectional(sources)
         fed = [[*self.opening, *target] for target in targets]
-        tokens = Tokens.join(source_flow, self.continuation(fed, source_flow.lengths))
+        first_positions = source_flow.lengths * self.shares_positions
+        tokens = Tokens.join(source_flow, self.continuation(fed, first_positions))
         return tokens, last_tokens(tokens, np.array([len(target) + 1 for target in targets]))
 
-    def _target_flow(self, fed: Ids, first_positions: Array) -> Tokens:
+    def target_flow(self, fed: Ids, first_positions: Array) -> Tokens:
         flow = Tokens.bidirectional(fed)
         return replace(
             flow,
@@ -48,7 +53,7 @@ class PrefixLayout(Layout):
     """UniLM: each target token predicts the next."""
 
     def continuation(self, fed: Ids, first_positions: Array) -> Tokens:
-        return self._target_flow(fed, first_positions)
+        return self.target_flow(fed, first_positions)
 
 
 class InfillingLayout(Layout):
@@ -56,20 +61,24 @@ class InfillingLayout(Layout):
 
     flows = 2
 
-    def __init__(self, segment: int, start_id: int, query_id: int) -> None:
-        super().__init__(segment)
-        self.opening = (start_id,)
+    def __init__(
+        self, segment: int, start_id: int, query_id: int, decoder_start: int | None = None
+    ) -> None:
+        super().__init__(segment, decoder_start)
+        self.opening = self.opening or (start_id,)
         self.query_id = query_id
 
     def continuation(self, fed: Ids, first_positions: Array) -> Tokens:
-        target_flow = self._target_flow(fed, first_positions)
-        query_flow = replace(
+        target_flow = self.target_flow(fed, first_positions)
+        return Tokens.join(target_flow, self.query_flow(target_flow))
+
+    def query_flow(self, target_flow: Tokens) -> Tokens:
+        return replace(
             target_flow,
             ids=np.full_like(target_flow.ids, self.query_id),
             positions=target_flow.positions + 1,
             levels=np.full_like(target_flow.levels, UNSEEN),
         )
-        return Tokens.join(target_flow, query_flow)
 
 
 def last_tokens(tokens: Tokens, counts: Array) -> Array:

@@ -1,93 +1,147 @@
 """The base of tasks that turn a source into a target."""
 
-from abc import abstractmethod
+import logging
 from collections.abc import Sequence
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Decoder
+from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
-from nlpkit.core.task import Example, Row, Task
+from nlpkit.core.task import Example, Export, Row, Task, TaskState
 from nlpkit.core.tokens import grid
 from nlpkit.plugins.tasks.generation.alignment import Alignment, padded
-from nlpkit.plugins.tasks.generation.copying import Pointer
+from nlpkit.plugins.tasks.generation.copying import Pointer, Sources
 from nlpkit.plugins.tasks.generation.head import token_losses
-from nlpkit.plugins.tasks.generation.layouts import Ids, Layout
+from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, PrefixLayout
+from nlpkit.plugins.tasks.generation.published import GENERATION_KEYS, generation_config
 from nlpkit.plugins.tasks.generation.step import CachedStep
+
+logger = logging.getLogger(__name__)
+
+# A batch's cache and attention scores grow with its sources' tokens.
+_MOST_SOURCE_TOKENS = {"cpu": 8192, "gpu": 131072}
 
 
 class GeneratingSettings(Settings):
-    use_copy: bool | None = Field(None, alias="copy", frozen=True)
-    label_smoothing: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    max_length: Annotated[int, Field(ge=16)] = 512
+    use_copy: bool | None = Field(
+        None,
+        alias="copy",
+        frozen=True,
+        description="The copy mechanism. Default: on for encoders, off for backbones that generate",
+    )
+    label_smoothing: float = Field(
+        0.0, ge=0, lt=1, description="Applied to the vocabulary's distribution"
+    )
+    max_length: int = Field(
+        512,
+        ge=16,
+        description="Positions for source and target together, or for each in an encoder-decoder, "
+        "up to the backbone's limit",
+    )
+
+
+class Pair(NamedTuple):
+    source: list[int]
+    target: list[int]
+    fed: list[int] | None = None
+    """The target as the model sees it in training, if that isn't the clean one."""
 
 
 class GeneratingTask(Task):
-    Settings = GeneratingSettings
+    Settings: ClassVar[type[Settings]] = GeneratingSettings
+    needs = "source-to-target"
     tokenizer_name = "lossless"
-    decoder_name = "greedy"
-    uses_lm_head = True
+    decoder_name: ClassVar[str | None] = "greedy"
     most_dev_rows = 200
     baseline_name = "copy the source"
+    output_kind = "text"
     decoder: Decoder
 
-    def build(self) -> None:
-        settings, backbone = self.settings, self.backbone
-        self.layout = self.make_layout()
-        copies = not backbone.generates if settings.use_copy is None else settings.use_copy
-        self.pointer = Pointer(self) if copies else None
-        positions = min(settings.max_length, backbone.max_positions)
-        self.room: int = positions - len(self.layout.opening) - 3
-        """Source and target tokens that fit together, beside the special tokens."""
+    @classmethod
+    def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
+        return super().inherit(earlier, facts | {"published": False})
 
-    @abstractmethod
-    def make_layout(self) -> Layout: ...
+    def build(self) -> None:
+        settings, backbone, tokenizer = self.settings, self.backbone, self.tokenizer
+        self.layout = self.make_layout()
+        copies = backbone.family == "encoder" if settings.use_copy is None else settings.use_copy
+        self.pointer = Pointer(self) if copies else None
+        self.end_id = tokenizer.special_id("end")
+        published = self.facts.get("published", False)
+        # The pointer needs a first token, to stand for generating.
+        self.opening = tokenizer.opening or ([self.end_id] if copies else [])
+        self.closing = [] if published and backbone.family == "decoder" else [self.end_id]
+        self.lead = [] if published or self.layout.shares_positions else tokenizer.opening
+        """What begins every target. BART's begin with the start token."""
+        self.banned_ids = (
+            self.facts.get("banned_ids", [])
+            if published
+            else sorted(
+                (tokenizer.special_ids - {self.end_id, *self.lead})
+                | set(range(len(tokenizer), backbone.vocabulary_size))
+            )
+        )
+        positions = min(settings.max_length, backbone.max_positions)
+        self._source_room: int = positions - len(self.opening) - len(self.closing)
+        self._target_frame = len(self.layout.opening) + len(self.lead) + 1
+        self._positions: int = positions
+
+    def make_layout(self) -> Layout:
+        return PrefixLayout(min(1, self.backbone.segment_count - 1), self.backbone.decoder_start)
+
+    def target_room(self, source_length: int) -> int:
+        """The most tokens that fit in a target beside such a source, its end token apart."""
+        shared = self.layout.shares_positions
+        return (
+            self._source_room - source_length if shared else self._positions
+        ) - self._target_frame
 
     def cut(self, source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
         """Shorten the longer side until both fit. Ties cut the source."""
-        target = target[: max(self.room - len(source), (self.room + 1) // 2)]
-        return source[: self.room - len(target)], target
-
-    def fed_target(self, target: list[int], rng: np.random.Generator) -> list[int]:
-        """The target as the model sees it in training. The labels stay clean."""
-        return target
+        room = self.target_room(0)
+        if not self.layout.shares_positions:
+            return source[: self._source_room], target[:room]
+        target = target[: max(room - len(source), (room + 1) // 2)]
+        return source[: room - len(target)], target
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         sources, targets = (self.tokenizer.encode(texts) for texts in zip(*rows, strict=True))
-        examples = []
-        for whole in zip(sources, targets, strict=True):
-            source, target = pair = self.cut(*whole)
-            fed = len(self.layout.opening) + len(target)
-            tokens = len(source) + 2 + self.layout.flows * fed
-            examples.append(Example(pair, tokens, weight=len(target) + 1, cut=pair != whole))
-        return examples
+        return list(map(self.example, sources, targets))
 
-    def loss(self, examples: Sequence[Example], rng: np.random.Generator) -> Tensor:
-        ops, end = self.backend, self.tokenizer.special_id("end")
-        sources = self._enclosed([example.data[0] for example in examples])
-        fed = [self.fed_target(example.data[1], rng) for example in examples]
-        labels = np.concatenate([[*example.data[1], end] for example in examples])
+    def example(self, whole_source: list[int], whole_target: list[int]) -> Example:
+        source, target = self.cut(whole_source, whole_target)
+        cut = len(source) + len(target) < len(whole_source) + len(whole_target)
+        target = [*self.lead, *target]
+        tokens = len(self.opening) + len(source) + len(self.closing)
+        tokens += self.layout.flows * (len(self.layout.opening) + len(target))
+        return Example(Pair(source, target), tokens, weight=len(target) + 1, cut=cut)
+
+    def loss(self, examples: Sequence[Example]) -> Tensor:
+        ops, smoothing = self.backend, self.settings.label_smoothing
+        pairs: list[Pair] = [example.data for example in examples]
+        sources = self.enclosed([pair.source for pair in pairs])
+        fed = [pair.target if pair.fed is None else pair.fed for pair in pairs]
+        labels = np.concatenate([[*pair.target, self.end_id] for pair in pairs])
         tokens, predicting = self.layout.whole(sources, fed)
-        states = self.backbone.forward(tokens)
-        smoothing = self.settings.label_smoothing
         if not self.pointer:
-            states = ops.take(states, predicting)
+            states = self.backbone.forward(tokens, wanted=predicting)
             return ops.sum(token_losses(self.backbone, states, labels, smoothing))
 
+        states = self.backbone.forward(tokens)
         counts = np.array([len(target) + 1 for target in fed])
-        cells, real = grid(np.cumsum(counts) - counts, counts)
-        memory = ops.take(states, grid(tokens.starts, np.array([len(s) for s in sources]))[0])
-        trail = Alignment.begin(sources).trail(padded(fed))
-        pointing = self.pointer(ops.take(states, predicting[cells].ravel()), memory, trail)
-        kept = np.flatnonzero(real)
-        states, weights = ops.take(pointing.states, kept), ops.take(pointing.weights, kept)
-        label_sources = trail[0].sources.repeat(counts, axis=0)
-        return ops.sum(
-            token_losses(self.backbone, states, labels, smoothing, weights, label_sources)
+        cells = grid(tokens.starts, np.array([len(source) for source in sources]))[0]
+        memory = Sources(
+            ops, ops.take(ops.lower(states), cells), np.arange(len(fed)).repeat(counts)
         )
+        trail = Alignment.begin(sources).trail(padded(fed))
+        kept = np.flatnonzero(np.arange(counts.max()) < counts[:, None])
+        pointing = self.pointer(ops.take(states, predicting), memory, trail, kept)
+        return ops.sum(token_losses(self.backbone, pointing.states, labels, smoothing, pointing))
 
     def baseline(self, inputs: Sequence[Row]) -> list[Any]:
         return [source for (source,) in inputs]
@@ -96,30 +150,65 @@ class GeneratingTask(Task):
         return output if isinstance(output, str) else output[0]
 
     def step(self, sources: Ids, limits: Sequence[int]) -> CachedStep:
-        sources = self._enclosed(sources)
-        return CachedStep(
-            self.backbone, self.tokenizer, self.layout, self.pointer, sources, np.array(limits)
+        sources, layout = self.enclosed(sources), self.layout
+        step = CachedStep(
+            self.backbone,
+            layout,
+            self.pointer,
+            sources,
+            np.array(limits) + len(self.lead),
+            self.end_id,
+            self.banned_ids,
         )
+        if not layout.shares_positions:
+            step.prompts = [layout.opening] * len(sources)
+        elif not self.closing:
+            step.prompts = sources
+        return step
 
     def generate(self, sources: Ids, limits: Sequence[int], batch_size: int) -> list[list[str]]:
         """Each source's outputs, of at most its limit in tokens. An empty source gives ""."""
         jobs = [
-            (tuple(source), min(limit, self.room + 1 - len(source)))
+            (tuple(source), min(limit, self.target_room(len(source)) + 1))
             for source, limit in zip(sources, limits, strict=True)
         ]
         pending = sorted({job for job in jobs if job[0]}, key=lambda job: (-len(job[0]), job))
-        size = max(1, batch_size // self.decoder.rows)
-        done = {}
-        for start in range(0, len(pending), size):
-            batch = pending[start : start + size]
+        done, start = {}, 0
+        while start < len(pending):
+            fitting = _MOST_SOURCE_TOKENS[self.backend.device] // len(pending[start][0])
+            batch = pending[start : start + max(1, min(batch_size, fitting))]
             step = self.step([source for source, _ in batch], [limit for _, limit in batch])
             for job, outputs in zip(batch, self.decoder.decode(step), strict=True):
                 done[job] = [self.tokenizer.decode(ids) for ids in outputs]
+            start += len(batch)
         return [list(done.get(job) or [""] * self.decoder.results) for job in jobs]
 
     def as_output(self, texts: list[str]) -> str | list[str]:
         return texts if self.decoder.results > 1 else texts[0]
 
-    def _enclosed(self, sources: Ids) -> list[list[int]]:
-        start, end = self.tokenizer.special_id("start"), self.tokenizer.special_id("end")
-        return [[start, *source, end] for source in sources]
+    def enclosed(self, sources: Ids) -> list[list[int]]:
+        return [[*self.opening, *source, *self.closing] for source in sources]
+
+    def export(self, peer: str) -> Export:
+        if self.pointer:
+            raise NlpkitError(f"{peer} has no copy head. Train the model with --set copy=false.")
+        if peer == "sentence-transformers":
+            raise NlpkitError("A model that generates is exported --to transformers or paddlenlp.")
+        if self.backbone.family == "encoder" or not isinstance(self.layout, PrefixLayout):
+            raise NlpkitError(
+                f"{peer} can't generate with an encoder's prefix mask or by infilling. Train "
+                "pegasus or unilm-sms with a --backbone that generates, such as T5 or PEGASUS."
+            )
+        checkpoint = self.backbone.export("lm", paddle=peer == "paddlenlp")
+        limit = getattr(self, "longest_output", self.target_room(0))
+        config = generation_config(self.decoder.settings.model_dump(), limit + len(self.lead)) | {
+            "eos_token_id": self.end_id,
+            "pad_token_id": self.tokenizer.special_id("pad", "end"),
+            "decoder_start_token_id": self.backbone.decoder_start,
+            "suppress_tokens": self.banned_ids or None,
+        }
+        described = {k: v for k, v in checkpoint.config.items() if k not in GENERATION_KEYS}
+        if prefix := getattr(self, "prefix", ""):
+            logger.warning("Put %r before each text that you give the exported model.", prefix)
+        described["task_specific_params"] = {"summarization": {"prefix": prefix}}
+        return Export(replace(checkpoint, config=described), {"generation_config.json": config})

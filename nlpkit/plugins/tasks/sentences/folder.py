@@ -57,3 +57,43 @@ def read_recipe(folder: Path) -> dict[str, Any]:
         "default_prompt": model.get("default_prompt_name"),
         "truncate_dim": model.get("truncate_dim"),
     }
+
+
+def recipe_files(facts: dict[str, Any], width: int) -> dict[str, Any]:
+    """The JSON files from which sentence-transformers makes the same vectors."""
+    if facts["pooling"] != [m for m in _OLD_POOLING_FLAGS.values() if m in facts["pooling"]]:
+        raise NlpkitError(
+            "These poolings can't be exported in their order. Use --set pooling=mean."
+        )
+    kinds = _SUPPORTED[bool(facts.get("normalize"))]
+    modules = [
+        {
+            "idx": n,
+            "name": str(n),
+            "path": f"{n}_{kind}" if n else "",
+            "type": f"sentence_transformers.models.{kind}",
+        }
+        for n, kind in enumerate(kinds)
+    ]
+    prompts, default = facts.get("prompts", {}), facts.get("default_prompt")
+    if "prompt" in facts or facts.get("prompt_name"):
+        text = facts["prompt"] if "prompt" in facts else prompts[facts["prompt_name"]]
+        prompts, default = dict.fromkeys(("query", "document"), text), "query"
+    return {
+        "modules.json": modules,
+        "1_Pooling/config.json": {
+            "word_embedding_dimension": width,
+            "include_prompt": facts.get("pools_prompt", True),
+            **{flag: mode in facts["pooling"] for flag, mode in _OLD_POOLING_FLAGS.items()},
+        },
+        "sentence_bert_config.json": {
+            "max_seq_length": facts["max_length"],
+            "do_lower_case": facts.get("lower_case", False),
+        },
+        "config_sentence_transformers.json": {
+            "prompts": prompts,
+            "default_prompt_name": default,
+            "similarity_fn_name": "cosine",
+            "truncate_dim": facts.get("truncate_dim"),
+        },
+    }

@@ -1,7 +1,7 @@
 """Match texts by the cosine of their vectors."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -12,13 +12,13 @@ from pydantic import Field, PositiveFloat
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError, unknown_name
-from nlpkit.core.task import Column, EmbeddingTask, Example, Row, TaskState
+from nlpkit.core.task import Column, EmbeddingTask, Example, Export, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.tasks.demos import questions
 from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask, Framed
 from nlpkit.plugins.tasks.sentences import losses
-from nlpkit.plugins.tasks.sentences.folder import read_recipe
+from nlpkit.plugins.tasks.sentences.folder import read_recipe, recipe_files
 from nlpkit.plugins.tasks.sentences.pooling import pool, unit_length
 from nlpkit.plugins.tasks.sentences.rows import best_threshold, scored_pairs, shape_of
 
@@ -28,12 +28,20 @@ _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpu
 
 
 class SentenceSettings(EncodingSettings):
-    pooling: Literal["mean", "cls", "max"] | None = None
-    normalize: bool | None = None
-    prompt: str | None = None
-    prompt_name: str | None = None
-    loss: Literal["auto", "classifier", "cosent", "in-batch"] = Field("auto", frozen=True)
-    scale: PositiveFloat | None = Field(None, frozen=True)
+    pooling: Literal["mean", "cls", "max"] | None = Field(
+        None, description="How token states become one vector. Default: the model's, or mean"
+    )
+    normalize: bool | None = Field(
+        None, description="Scale vectors to length 1. Default: as the model does"
+    )
+    prompt: str | None = Field(None, description="Text put before every input")
+    prompt_name: str | None = Field(None, description="One of the model's own prompts")
+    loss: Literal["auto", "classifier", "cosent", "in-batch"] = Field(
+        "auto", frozen=True, description="auto is cosent with labels or scores, else in-batch"
+    )
+    scale: PositiveFloat | None = Field(
+        None, frozen=True, description="Multiplies cosines. Default: 10 for cosent, 20 in-batch"
+    )
 
 
 class SentenceTransformer(EncodingTask, EmbeddingTask):
@@ -57,6 +65,11 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
     @classmethod
     def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
         return TaskState(facts=read_recipe(folder), trained=True)
+
+    @classmethod
+    def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:
+        is_labelled = shape_of(rows) == "labelled pairs"
+        return (_word(value > 0) for value in scored_pairs(rows)[1]) if is_labelled else ()
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
@@ -88,6 +101,7 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
                 facts[name] = getattr(settings, name)
         width = self.backbone.width * len(facts["pooling"])
         self.dimension = min(facts.get("truncate_dim") or width, width)
+        self.couples_examples = facts.get("loss") != "classifier"
         if facts.get("classes"):
             self.add_linear("classifier", len(facts["classes"]), 3 * width)
         if facts.get("shape", "scored pairs") == "scored pairs":
@@ -107,13 +121,13 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
             for texts, value in zip(zip(*columns, strict=True), values, strict=True)
         ]
 
-    def loss(self, examples: Sequence[Example], rng: np.random.Generator) -> Tensor:
+    def loss(self, examples: Sequence[Example]) -> Tensor:
         ops, count = self.backend, len(examples)
         scale = self.settings.scale or (10.0 if self.facts["loss"] == "cosent" else 20.0)
         rows, values = zip(*(example.data for example in examples), strict=True)
         texts = list(chain.from_iterable(zip(*rows, strict=True)))
         by_length = np.argsort([len(text.ids) for text in texts], kind="stable")
-        vectors = self._pool([texts[n] for n in by_length], self._prompt(None))
+        vectors = self._shared_pool([texts[n] for n in by_length])
         if self.facts["loss"] != "classifier":
             vectors = unit_length(ops, vectors)
         places = np.argsort(by_length)
@@ -126,6 +140,21 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
             return losses.in_batch(ops, u, v, np.array(also_right), scale)
         logits = self.linear("classifier", ops.concat([u, v, abs(u - v)], axis=1))
         return ops.sum(ops.cross_entropy(logits, np.searchsorted(self.facts["classes"], values)))
+
+    def _shared_pool(self, texts: list[Framed]) -> Tensor:
+        """Where examples are compared, each process encodes a share, and all see every vector."""
+        ops, prompt = self.backend, self._prompt(None)
+        if ops.world == 1 or not self.couples_examples:
+            return self._pool(texts, prompt)
+        mine = texts[ops.rank :: ops.world]
+        vectors = ops.gather(self._pool(mine, prompt) if mine else None)
+        order = np.argsort(np.arange(len(texts)) % ops.world, kind="stable")
+        return ops.take(vectors, np.argsort(order))
+
+    def export(self, peer: str) -> Export:
+        checkpoint = self.backbone.export("", paddle=peer == "paddlenlp")
+        facts = self.facts | {"max_length": self.max_length}
+        return Export(checkpoint, recipe_files(facts, self.backbone.width))
 
     def embed(self, texts: Sequence[str], batch_size: int, role: str | None = None) -> Array:
         prompt = self._prompt(role)
@@ -189,7 +218,12 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
     def _pool(self, batch: Sequence[Framed], prompt: str) -> Tensor:
         skips_prompt = prompt and not self.facts.get("pools_prompt", True)
         skip = len(self._frame([""], prompt)[0].ids) - 1 if skips_prompt else 0
-        return pool(self.backend, *self.states(batch), self.facts["pooling"], skip)
+        tokens = self.tokens(batch)
+        if self.facts["pooling"] == ["cls"] and not skip:
+            return self.backbone.forward(tokens, wanted=tokens.starts)
+        return pool(
+            self.backend, self.backbone.forward(tokens), tokens, self.facts["pooling"], skip
+        )
 
 
 def _word(similar: bool) -> str:

@@ -1,0 +1,151 @@
+"""Train each combination of backbone, tokenizer and seed once, and score it with each decoder."""
+
+import hashlib
+import json
+import logging
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.json_files import read_json
+from nlpkit.core.registry import registry
+from nlpkit.core.task import Row
+from nlpkit.engine import report
+from nlpkit.engine.checkpoints import weight_files
+from nlpkit.engine.data import Data
+from nlpkit.engine.files import write_json
+from nlpkit.engine.intervals import bootstrap
+from nlpkit.engine.loading import load
+from nlpkit.engine.plans import make_plan, merge_settings
+from nlpkit.engine.runs import run
+from nlpkit.engine.settings import keys
+from nlpkit.engine.training import Progress
+from nlpkit.engine.workspace import METRICS, Workspace
+
+logger = logging.getLogger(__name__)
+
+_VARIED = ("backbone", "tokenizer", "seed", "decoder")
+_IDENTITY = "comparison.json"
+_TIMED_INPUTS = 128
+
+
+@dataclass(frozen=True)
+class Comparison:
+    path: Path
+    results: list[dict[str, Any]]
+    """For each combination: what it is, its metrics and their intervals, its speed and size."""
+
+
+def compare(
+    task: str,
+    train: Data | None = None,
+    dev: Data | None = None,
+    *,
+    config: str | Path | None = None,
+    on_step: Callable[[Progress], None] | None = None,
+    **settings: Any,
+) -> Comparison:
+    """Takes `run`'s arguments. `backbone`, `tokenizer`, `seed` and `decoder` may be lists."""
+    sets = {"train": train, "dev": dev}
+    sets = {k: v if isinstance(v, str | Path | None) else list(v) for k, v in sets.items()}
+    given = merge_settings(config, sets | settings)
+    out, options = given.pop("out", None), {key: _listed(given.pop(key, None)) for key in _VARIED}
+    decoders = options.pop("decoder")
+    decoding = {name: _decoder_settings(name, given) for name in decoders}
+    decoding_keys = {key for own in decoding.values() for key in own}
+    common = {key: value for key, value in given.items() if key not in decoding_keys}
+    combinations = [
+        {key: value for key, value in zip(options, values, strict=True) if value is not None}
+        for values in product(*options.values())
+    ]
+    # A mistake in any combination is found before the first is trained.
+    distinct = {str(own.get("backbone")): own for own in combinations}.values()
+    splits, *_ = [make_plan(task, common | own | decoding[decoders[0]]).splits for own in distinct]
+    stable = common.keys() - {"train", "dev", "test", "backend", "device", "devices"}
+    identity = {"task": task, **{k: str(common[k]) for k in sorted(stable)}, **splits.digests()}
+    folder = _claim(out, task, identity)
+
+    results, details = [], []
+    for n, combination in enumerate(combinations, 1):
+        path = folder / _name(combination)
+        if not Workspace(path).is_finished:
+            logger.info("Run %d of %d: %s", n, len(combinations), path.name)
+            run(task, out=path, on_step=on_step, **common, **combination, **decoding[decoders[0]])
+        machine = {key: common[key] for key in common.keys() & {"backend", "device", "precision"}}
+        for name in decoders:
+            saved = path / f"scores-{_digest(decoding[name])}.json"
+            if not saved.exists():
+                write_json(
+                    saved, _measure(path, splits.test or splits.dev, machine | decoding[name])
+                )
+            measured = read_json(saved)
+            details.append(measured.pop("examples"))
+            results.append(measured | {"path": str(path)})
+    report.write_comparison(folder, identity, results, details)
+    write_json(folder / METRICS, {"results": results})
+    return Comparison(folder, results)
+
+
+def _listed(value: Any) -> list[Any]:
+    items = value if isinstance(value, list | tuple) else [value]
+    parts = (item.split(",") if isinstance(item, str) else [item] for item in items)
+    return list(dict.fromkeys(part for own in parts for part in own)) or [None]
+
+
+def _decoder_settings(name: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    """Each decoder gets the given settings that it takes."""
+    if name is None:
+        return {}
+    taken = keys(registry().load("decoder", name).Settings)
+    return {"decoder": name, **{key: given[key] for key in sorted(taken & given.keys())}}
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:8]
+
+
+def _name(combination: dict[str, Any]) -> str:
+    words = [f"seed{v}" if k == "seed" else Path(str(v)).name for k, v in combination.items()]
+    exact = {key: str(value) for key, value in combination.items()}
+    return re.sub(r"[^\w.-]+", "-", "-".join([*words, _digest(exact)]))
+
+
+def _claim(out: str | Path | None, task: str, identity: dict[str, Any]) -> Path:
+    folder = Path(out or f"runs/compare-{task}-{_digest(identity)}").expanduser()
+    if (folder / _IDENTITY).exists():
+        if read_json(folder / _IDENTITY) != identity:
+            raise NlpkitError(
+                f"{folder} holds a comparison with other settings or data. Choose another --out."
+            )
+    elif folder.is_file() or any(folder.glob("[!.]*")):
+        raise NlpkitError(f"{folder} already holds something. Choose another --out, or delete it.")
+    write_json(folder / _IDENTITY, identity)
+    return folder
+
+
+def _measure(path: Path, rows: list[Row], settings: dict[str, Any]) -> dict[str, Any]:
+    model = load(path, **settings)
+    trained, summary = Workspace(path).folder.description()["settings"], read_json(path / METRICS)
+    evaluation = model.evaluate_rows(rows)  # which also warms the model up
+    inputs = model.questions(rows)[0][:_TIMED_INPUTS] if evaluation.examples else []
+    started = time.perf_counter()
+    if inputs:
+        model.predict(inputs)
+    metrics, examples = model.choices.metrics, evaluation.examples
+    return {
+        **{key: trained[key] for key in ("backbone", "tokenizer", "seed")},
+        "decoder": model.choices.model.decoder,
+        "metrics": evaluation.metrics,
+        "intervals": bootstrap(metrics, examples),
+        "merit": evaluation.merit,
+        "rows": evaluation.rows,
+        "training_tokens_per_second": summary["tokens_per_second"],
+        "inputs_per_second": len(inputs) / (time.perf_counter() - started),
+        "megabytes": sum(file.stat().st_size for file in weight_files(path)) / 1e6,
+        "examples": report.extremes(metrics, examples),
+    }

@@ -1,0 +1,54 @@
+"""Read a model's config, however Hugging Face, PaddleNLP, ERNIE or Google's BERT spelled it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.json_files import read_json
+
+_FILES = ("config.json", "model_config.json", "ernie_config*.json", "bert_config*.json")
+_OLD_KEYS = {
+    "sent_type_vocab_size": "type_vocab_size",
+    "num_classes": "num_labels",
+    "num_encoder_layers": "encoder_layers",
+    "emb_size": "embedding_size",
+}
+_MODEL_TYPES = {"uie": "ernie", "erniegen": "ernie", "xlmroberta": "xlm-roberta"}
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    path = next((path for name in _FILES for path in sorted(folder.glob(name))), None)
+    if path is None:
+        raise NlpkitError(f"{folder} has no config.json or model_config.json.")
+    config = read_json(path)
+    if not isinstance(config, dict):
+        raise NlpkitError(f"{path} must hold a JSON object.")
+    from_paddle = path.name != "config.json" or "paddlenlp_version" in config
+    inner = [part for part in config.pop("init_args", []) if isinstance(part, dict)]
+    config = {key: value for part in (*inner, config) for key, value in part.items()}
+    if "init_class" in config:
+        config.setdefault("architectures", [config.pop("init_class")])
+    for old, new in _OLD_KEYS.items():
+        if config.get(old) is not None:
+            config.setdefault(new, config.pop(old))
+    config["model_type"] = config.get("model_type") or _model_type(config, path)
+    if config["model_type"] in ("pegasus", "bart"):
+        if "num_decoder_layers" in config:
+            config.setdefault("decoder_layers", config.pop("num_decoder_layers"))
+        if from_paddle and config["model_type"] == "pegasus":
+            config = {"activation_function": "relu", "scale_embedding": True} | config
+    if from_paddle and config["model_type"] == "roberta" and (folder / "vocab.txt").exists():
+        config["model_type"] = "bert"  # the Chinese RoBERTas are BERT, and count positions from 0
+    if config.get("architectures") == ["ErnieForGeneration"]:
+        config.setdefault("layer_norm_eps", 1e-5)
+    return dict(config)
+
+
+def _model_type(config: dict[str, Any], path: Path) -> str:
+    for name in config.get("architectures") or []:
+        stem = re.split("For|Model|LMHead", name)[0].lower()
+        return _MODEL_TYPES.get(stem, stem)
+    if not config.keys() >= {"hidden_size", "num_hidden_layers", "num_attention_heads"}:
+        raise NlpkitError(f'{path} needs a "model_type", such as "bert".')
+    return "ernie" if path.name.startswith("ernie") or "task_type_vocab_size" in config else "bert"

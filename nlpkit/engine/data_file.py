@@ -1,0 +1,104 @@
+"""A user's file or standard input, which can be read any number of times."""
+
+import atexit
+import gzip
+import io
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property
+from pathlib import Path
+from typing import IO, Any, BinaryIO, cast
+
+import charset_normalizer
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.engine import limits
+
+# Text that is valid UTF-8 is all but certain to be UTF-8.
+_ENCODINGS = ["utf_8", "gb18030", "utf_16"]
+_SAMPLE_BYTES = 1 << 20
+_BINARY_FORMATS = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet", b"\xd0\xcf\x11\xe0": "xls"}
+
+
+class DataFile:
+    def __init__(self, path: str | Path) -> None:
+        self.name = str(path)
+        self._path = Path(path).expanduser()
+        self.suffix = Path(self._path.name.lower().removesuffix(".gz")).suffix or ".txt"
+        self._gzipped = False
+        with self._reading():
+            if self.name == "-":
+                self._path = _spooled(sys.stdin.buffer)
+            elif self._path.is_fifo():
+                self._path = _spooled(self._path)
+        with self.bytes() as file:
+            self._gzipped = file.read(2) == b"\x1f\x8b"
+        with self.bytes() as file:
+            self.binary_format = _BINARY_FORMATS.get(file.read(4))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, EOFError, zlib.error) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise NlpkitError(f"Can't read {self.name}: {reason}.") from error
+        except UnicodeError as error:
+            raise NlpkitError(
+                f"{self.name} is not all in one of UTF-8, GB18030 and UTF-16. Save it as UTF-8."
+            ) from error
+
+    @contextmanager
+    def bytes(self) -> Iterator[BinaryIO]:
+        with self._reading(), (gzip.open if self._gzipped else open)(self._path, "rb") as file:
+            yield cast(BinaryIO, file)
+
+    @cached_property
+    def encoding(self) -> str:
+        with self.bytes() as file:
+            # Whole lines; a UTF-16 line break has a second byte.
+            sample = file.read(_SAMPLE_BYTES) + file.readline(4 * limits.LINE_CHARACTERS)
+        sample += b"\0" * (len(sample) % 2)
+        matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1e9)
+        return min((m.encoding for m in matches), key=_ENCODINGS.index, default="utf_8")
+
+    def lines(self, clip: int | None = None) -> Iterator[str]:
+        """Each with its line break. Characters such as U+2028 don't end a line.
+
+        With `clip`, the first line longer than that is cut there, and is the last.
+        """
+        limit = clip or limits.LINE_CHARACTERS
+        with self.bytes() as raw, io.TextIOWrapper(raw, self.encoding) as file:
+            for n, line in enumerate(iter(lambda: file.readline(limit + 1), ""), 1):
+                if len(line) > limit and not clip:
+                    raise NlpkitError(
+                        f"{self.name}, line {n} has over {limit:,} characters. Split it."
+                    )
+                if text := line.removeprefix("\ufeff") if n == 1 else line:
+                    yield text
+                if len(line) > limit:
+                    return
+
+    def whole_json(self) -> str:
+        with self.bytes() as file:
+            file.seek(limits.WHOLE_JSON_BYTES)
+            if file.read(1):
+                raise NlpkitError(
+                    f"{self.name} is one JSON value of over {limits.WHOLE_JSON_BYTES:,} bytes. "
+                    "Save it as JSON Lines, which has no such limit."
+                )
+            file.seek(0)
+            return file.read().decode(self.encoding).removeprefix("\ufeff")
+
+
+@cache
+def _spooled(stream: IO[Any] | Path) -> Path:
+    with tempfile.NamedTemporaryFile(delete=False) as copy:
+        atexit.register(Path(copy.name).unlink, missing_ok=True)
+        with stream.open("rb") if isinstance(stream, Path) else stream as source:
+            shutil.copyfileobj(source, copy)
+    return Path(copy.name)

@@ -1,0 +1,25 @@
+"""A model's scores on some rows."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_SAMPLES = 3
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    rows: int
+    metrics: dict[str, float]
+    baseline: dict[str, float]
+    baseline_name: str
+    merit: float
+    """Higher is better."""
+    examples: list[dict[str, Any]] = field(default_factory=list)
+    """Each row's input, output and reference."""
+
+    @property
+    def samples(self) -> list[dict[str, Any]]:
+        return self.examples[:: max(1, -(-len(self.examples) // _SAMPLES))]
+
+    def summary(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("metrics", "baseline", "rows", "samples")}

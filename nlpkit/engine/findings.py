@@ -1,0 +1,60 @@
+"""What is worth knowing about some training rows, before time is spent on them."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from nlpkit.core.task import LIST_SEPARATOR, Row, Task
+from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.engine.splits import row_input
+from nlpkit.engine.vocabulary import unknown_characters
+
+_SAMPLE_ROWS = 5000
+_RARE_LABEL, _DOMINANT_SHARE, _NOTABLE_SHARE = 5, 0.9, 0.01
+
+
+def spread(values: Any) -> dict[str, int]:
+    ends = np.percentile(np.fromiter(values, np.int64), [0, 50, 95, 100], method="higher")
+    return dict(zip(("least", "median", "95%", "most"), ends.tolist(), strict=True))
+
+
+def repeats(rows: Sequence[Row]) -> dict[str, int]:
+    """Rows that repeat an earlier one, and rows that give an earlier input another reference."""
+    distinct = len(np.unique(np.fromiter(map(hash, rows), np.int64)))
+    inputs = len(np.unique(np.fromiter((hash(row_input(row)) for row in rows), np.int64)))
+    return {"duplicates": len(rows) - distinct, "conflicts": distinct - inputs}
+
+
+def unknown(tokenizer: Tokenizer, rows: Sequence[Row]) -> dict[str, Any]:
+    texts = (text.replace(LIST_SEPARATOR, "") for row in rows for text in row)
+    counts, share = unknown_characters(tokenizer, texts)
+    return {"distinct": len(counts), "share": share, "commonest": dict(counts.most_common(20))}
+
+
+def findings(task: type[Task], rows: Sequence[Row], tokenizer: Tokenizer | None) -> list[str]:
+    found, sample = [], list(islice(rows, _SAMPLE_ROWS))
+    if task.looks_swapped(sample):
+        first, last = task.columns[0].name, task.columns[-1].name
+        found.append(
+            f"The {first} and the {last} look swapped. If so, pass --columns in that order."
+        )
+    counts, labels = repeats(rows), Counter(task.row_labels(rows))
+    if counts["duplicates"] > _NOTABLE_SHARE * len(rows):
+        found.append(f"{counts['duplicates']} of {len(rows)} training rows repeat an earlier one.")
+    if labels and counts["conflicts"]:
+        found.append(f"{counts['conflicts']} rows give an earlier row's input another label.")
+    if rare := [label for label, count in labels.items() if count < _RARE_LABEL]:
+        found.append(f"{len(rare)} labels have under {_RARE_LABEL} examples, such as {rare[0]!r}.")
+    for label, count in labels.most_common(1):
+        if len(labels) > 1 and count > _DOMINANT_SHARE * labels.total():
+            found.append(f"{count / labels.total():.0%} of the labels are {label!r}.")
+    if tokenizer and (lacking := unknown(tokenizer, sample))["share"] > _NOTABLE_SHARE:
+        found.append(
+            f"The tokenizer lacks {lacking['share']:.1%} of the characters, such as "
+            f"{' '.join(list(lacking['commonest'])[:5])}. To keep them, add --set new_tokens=1000 "
+            "or --tokenizer lossless."
+        )
+    return found

@@ -1,0 +1,180 @@
+"""report.html: one file, with no script, that loads nothing."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein
+
+from nlpkit.core.metric import Metric
+from nlpkit.engine.files import replacing
+from nlpkit.engine.intervals import Examples, row_merits
+from nlpkit.engine.outputs import as_text
+from nlpkit.engine.workspace import LOG, REPORT
+
+_SHOWN, _RANKED, _LONGEST_SHOWN, _MOST_POINTS = 5, 2000, 600, 200
+_LEFT, _TOP, _WIDTH, _HEIGHT = 48, 10, 400, 160
+
+Points = Sequence[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: dict[str, list[tuple[float, float]]]
+    """In pixels."""
+    last_step: int
+    low: float
+    high: float
+
+
+def extremes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, list[Any]]:
+    examples = examples[:_RANKED]
+    if not examples:
+        return {}
+    order = np.argsort(row_merits(metrics, examples), kind="stable").tolist()
+    count = min(_SHOWN, max(1, len(order) // 2))
+    ends = {"Best": order[::-1][:count], "Worst": order[:count]}
+    return {title: [_marked(examples[n]) for n in numbers] for title, numbers in ends.items()}
+
+
+def _marked(example: Mapping[str, Any]) -> dict[str, Any]:
+    """The output and the reference as runs of text, each with whether the other differs there."""
+    texts = []
+    for value in (example["output"], example["reference"]):
+        if isinstance(value, list) and value and isinstance(value[0], str):
+            value = min(value, key=lambda text: Levenshtein.distance(text, str(example["output"])))
+        shown = value if isinstance(value, str) else as_text(value).replace("\t", "  ")
+        texts.append(shown[:_LONGEST_SHOWN])
+    output, reference = texts
+    if isinstance(example["output"], dict):
+        differs = output.split("  ")[0] != reference.split("  ")[0]
+        runs = [[(output, differs)], [(reference, differs)]]
+    else:
+        edits = Levenshtein.opcodes(output, reference)
+        runs = [
+            [(output[edit.src_start : edit.src_end], edit.tag != "equal") for edit in edits],
+            [(reference[edit.dest_start : edit.dest_end], edit.tag != "equal") for edit in edits],
+        ]
+    return {"input": example["input"][:_LONGEST_SHOWN], "output": runs[0], "reference": runs[1]}
+
+
+def _curves(folder: Path) -> tuple[Points, dict[str, Points]]:
+    losses, scores = [], dict[str, Any]()
+    with (folder / LOG).open(encoding="utf-8") as log:
+        for record in map(json.loads, log):
+            if "loss" in record:
+                losses.append((record["step"], record["loss"]))
+            for name, value in record.get("metrics", {}).items():
+                scores.setdefault(name, []).append((record["step"], value))
+    windows = np.array_split(np.array(losses), min(len(losses), _MOST_POINTS)) if losses else []
+    return [(window[-1, 0], window[:, 1].mean()) for window in windows], scores
+
+
+def _chart(title: str, lines: Mapping[str, Points]) -> list[Chart]:
+    points = np.array([point for line in lines.values() for point in line]).reshape(-1, 2)
+    points = points[np.isfinite(points[:, 1])]
+    if not len(points):
+        return []
+    last, low, high = points[:, 0].max(), min(0, points[:, 1].min()), points[:, 1].max()
+    scale = _HEIGHT / ((high - low) or 1)
+    placed = {
+        name: [
+            (round(_LEFT + _WIDTH * x / last), round(_TOP + (high - y) * scale))
+            for x, y in line
+            if np.isfinite(y)
+        ]
+        for name, line in lines.items()
+    }
+    return [Chart(title, dict(placed), int(last), low, high)]
+
+
+def write_run(
+    folder: Path, description: dict[str, Any], summary: dict[str, Any], examples: dict[str, Any]
+) -> None:
+    losses, scores = _curves(folder)
+    dev_losses = {name: scores.pop(name) for name in list(scores) if name.endswith("loss")}
+    columns = {"dev": summary["metrics"], "baseline": summary["baseline"]}
+    columns["test"] = summary.get("test", {}).get("metrics")
+    columns = {name: values for name, values in columns.items() if values}
+    _write(
+        folder,
+        title=f"{description['task']} run" + " on synthetic data" * summary["synthetic"],
+        summary=f"The best checkpoint is step {summary['best_step']} of {summary['steps']}, "
+        f"scored on {summary['rows']} dev rows.",
+        header=["metric", *columns],
+        rows=[
+            [name, *(f"{own[name]:.4f}" if name in own else "" for own in columns.values())]
+            for name in summary["metrics"]
+        ],
+        charts=[
+            *_chart("Training loss", {"loss": losses}),
+            *_chart("Held-out loss", dev_losses),
+            *_chart("Dev scores", scores),
+        ],
+        examples={f"{title} dev examples": shown for title, shown in examples.items()},
+        settings=description["settings"],
+    )
+
+
+def comparison_table(results: Sequence[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Only what differs between the combinations names them."""
+    keys = ("backbone", "tokenizer", "decoder", "seed")
+    varied = [key for key in keys if len({result[key] for result in results}) > 1] or ["backbone"]
+    names = list(dict.fromkeys(name for result in results for name in result["metrics"]))
+
+    def score(result: dict[str, Any], name: str) -> str:
+        shown = f"{result['metrics'][name]:.3f}" if name in result["metrics"] else ""
+        ends = result["intervals"].get(name)
+        return f"{shown} ({ends[0]:.3f}–{ends[1]:.3f})" if ends else shown
+
+    rows = [
+        [
+            *(str(result[key]) for key in varied),
+            *(score(result, name) for name in names),
+            f"{result['training_tokens_per_second']:,.0f}",
+            f"{result['inputs_per_second']:,.1f}",
+            f"{result['megabytes']:,.1f}",
+        ]
+        for result in results
+    ]
+    return [*varied, *names, "training tokens/s", "inputs/s", "MB"], rows
+
+
+def write_comparison(
+    folder: Path,
+    settings: dict[str, Any],
+    results: Sequence[dict[str, Any]],
+    examples: Sequence[dict[str, Any]],
+) -> None:
+    header, rows = comparison_table(results)
+    curves = {Path(r["path"]).name: _curves(Path(r["path"])) for r in results}
+    first = next(iter(results[0]["metrics"]))
+    best = max(range(len(results)), key=lambda n: results[n]["merit"])
+    _write(
+        folder,
+        title=f"{settings['task']} comparison",
+        summary=f"Scores on {results[0]['rows']} held-out rows, with 95% bootstrap intervals.",
+        header=header,
+        rows=rows,
+        charts=[
+            *_chart("Training loss", {name: own[0] for name, own in curves.items()}),
+            *_chart(f"Dev {first}", {name: own[1].get(first, []) for name, own in curves.items()}),
+        ],
+        examples={
+            f"{title} examples of row {best + 1}": shown for title, shown in examples[best].items()
+        },
+        settings={key: value for key, value in settings.items() if not key.endswith(" data")},
+    )
+
+
+def _write(folder: Path, **values: Any) -> None:
+    import jinja2  # only a finished run needs it
+
+    loader = jinja2.PackageLoader("nlpkit", "engine")
+    template = jinja2.Environment(loader=loader, autoescape=True).get_template("report.html.jinja")
+    with replacing(folder / REPORT) as partial:
+        partial.write_text(template.render(**values), "utf-8")

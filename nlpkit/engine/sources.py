@@ -1,0 +1,100 @@
+"""A model on disk: a published one, one that a bridge reaches, or a run folder."""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from nlpkit.core.backbone import Backbone, Checkpoint
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.registry import registry
+from nlpkit.core.task import Task, TaskState
+from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.engine.checkpoints import read_checkpoint, refuse_other_formats
+from nlpkit.engine.configs import read_model_config
+from nlpkit.engine.hub import find_model
+from nlpkit.engine.run_folder import RunFolder
+
+
+class Source:
+    """Its weights are fetched and read last, so that a mistake is found before the wait."""
+
+    def __init__(self, name: str | Path) -> None:
+        self.name = str(name)
+        full = self.name if Path(name).is_dir() else registry().data["backbones"].get(name, name)
+        prefix, _, rest = str(full).partition(":")
+        self._bridge = prefix if rest and registry().has("backbone", prefix) else None
+        self._place = rest if self._bridge else full
+        if self._bridge and not Path(rest).expanduser().is_dir():
+            self._place = registry().load("backbone", prefix).locate(rest) or rest
+        self.folder = find_model(self._place, weights=False)
+        if self._bridge and not self.kind.is_needed_for(self.config):
+            self._bridge = None
+            del self.config, self.kind
+        run = RunFolder(self.folder)
+        self.run = run.description() if run.exists() else None
+
+    @property
+    def lasting_name(self) -> str:
+        """A name that loads it again from any working directory."""
+        if not Path(self._place).expanduser().is_dir():
+            return self.name
+        return (f"{self._bridge}:" if self._bridge else "") + str(self.folder.resolve())
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / "config.json").exists() and not any(self.folder.glob("*.pdparams")):
+            refuse_other_formats(self.folder)
+        return read_model_config(self.folder) | ({"bridge": self._bridge} if self._bridge else {})
+
+    @cached_property
+    def kind(self) -> type[Backbone]:
+        name = self.config.get("bridge") or self.config["model_type"]
+        if not registry().has("backbone", name):
+            raise NlpkitError(
+                f"{self.name} is a '{name}' model, which nlpkit doesn't carry. Reach it through a "
+                f"bridge: transformers:{self.name} on torch, or paddlenlp:{self.name} on paddle."
+            )
+        kind: type[Backbone] = registry().load("backbone", name)
+        return kind
+
+    @property
+    def family(self) -> str:
+        return self.kind.family_of(self.config)
+
+    def require(self, task_name: str, task: type[Task]) -> None:
+        abilities = self.kind.abilities(self.config)
+        if task.needs not in abilities:
+            fitting = [
+                name for name, other in registry().usable("task") if other.needs in abilities
+            ]
+            raise NlpkitError(
+                f"{task_name} needs a backbone that can do {task.needs}, and {self.name} can't. "
+                f"It pairs with: {', '.join(fitting)}. {task_name} pairs with any native encoder, "
+                "such as bert-base-chinese."
+            )
+
+    def tokenizer(self) -> Tokenizer:
+        tokenizer: Tokenizer = registry().load("tokenizer", self.tokenizer_name).load(self.folder)
+        return tokenizer
+
+    @property
+    def tokenizer_name(self) -> str:
+        if self.run:
+            return str(self.run.get("tokenizer") or self.run["settings"]["tokenizer"])
+        # A folder that only lends its tokenizer needs no config.
+        return self.kind.tokenizer_name if self._bridge else "pretrained"
+
+    def read(self, task: type[Task]) -> tuple[Checkpoint, TaskState]:
+        """The backbone's weights, and what the run learned or `task` can use of the model."""
+        if self.run:
+            return RunFolder(self.folder).read()
+        return self.published, task.adopt(self.published, self.folder)
+
+    @cached_property
+    def published(self) -> Checkpoint:
+        self.folder = find_model(self._place)
+        return replace(read_checkpoint(self.folder), config=self.config)
+
+    def forget_weights(self) -> None:
+        self.__dict__.pop("published", None)

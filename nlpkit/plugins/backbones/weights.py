@@ -1,0 +1,90 @@
+"""Our names for a backbone's weights, and where checkpoints keep them."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.tokens import Array
+
+Renames = Sequence[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Weight:
+    names: tuple[str, ...]
+    """Hugging Face's tensors that are stacked to make it."""
+    shape: tuple[int, ...]
+    """Of each of them, with a linear layer's as [out, in]."""
+    linear: bool = False
+    spread: float = 0.02
+    """The deviation of a random start."""
+
+    def fresh(self, ours: str, rng: np.random.Generator) -> Array:
+        shape = (self.shape[0] * len(self.names), *self.shape[1:])
+        if len(shape) == 1:
+            return np.full(shape, ours.endswith("norm.weight"), dtype=np.float32)
+        return rng.standard_normal(shape, np.float32) * np.float32(self.spread)
+
+
+class WeightTable(dict[str, Weight]):
+    def linear(
+        self, ours: str, theirs: Sequence[str], outputs: int, inputs: int, bias: bool = True
+    ) -> None:
+        names = tuple(f"{name}.weight" for name in theirs)
+        self[f"{ours}.weight"] = Weight(names, (outputs, inputs), linear=True)
+        if bias:
+            self[f"{ours}.bias"] = Weight(tuple(f"{name}.bias" for name in theirs), (outputs,))
+
+    def norm(self, ours: str, theirs: str, width: int, bias: bool = True) -> None:
+        for part in ("weight", "bias")[: 1 + bias]:
+            self[f"{ours}.{part}"] = Weight((f"{theirs}.{part}",), (width,))
+
+    def lookup(self, ours: str, theirs: str, rows: int, width: int) -> None:
+        self[f"{ours}.weight"] = Weight((f"{theirs}.weight",), (rows, width))
+
+    def read(self, find: Callable[[str], Array | None], transposed: bool) -> dict[str, Array]:
+        """Every weight, in float32. `transposed` says that linear ones are stored as [in, out]."""
+        weights, faults = {}, []
+        for ours, weight in self.items():
+            flips = transposed and weight.linear
+            shape = weight.shape[::-1] if flips else weight.shape
+            parts = []
+            for name in weight.names:
+                if (part := find(name)) is None:
+                    faults.append(f"{name} is missing")
+                elif part.shape != shape:
+                    faults.append(f"{name} is {list(part.shape)}, not {list(shape)}")
+                else:
+                    parts.append(part.T if flips else part)
+            if not faults:
+                whole = np.concatenate(parts) if parts[1:] else parts[0]
+                weights[ours] = np.ascontiguousarray(whole, np.float32)
+        refuse_mismatch(faults)
+        return weights
+
+    def write(self, weights: Mapping[str, Array], transposed: bool) -> dict[str, Array]:
+        return {
+            name: np.ascontiguousarray(part.T) if transposed and weight.linear else part
+            for ours, weight in self.items()
+            for name, part in zip(
+                weight.names, np.split(weights[ours], len(weight.names)), strict=True
+            )
+        }
+
+
+def refuse_mismatch(faults: Sequence[str]) -> None:
+    if faults:
+        more = f"; and {len(faults) - 6} more" if len(faults) > 6 else ""
+        raise NlpkitError(
+            f"The weights don't match the config: {'; '.join(faults[:6])}{more}. "
+            "Check that both come from the same model."
+        )
+
+
+def renamed(name: str, renames: Renames) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name

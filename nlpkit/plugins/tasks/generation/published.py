@@ -1,0 +1,63 @@
+"""A published generator's own settings, read from and written as transformers' files."""
+
+from pathlib import Path
+from typing import Any
+
+from nlpkit.core.backbone import Checkpoint
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.json_files import read_json
+from nlpkit.core.task import TaskState
+
+_OUR_NAMES = {
+    "num_beams": "beams",
+    "length_penalty": "length_penalty",
+    "early_stopping": "early_stopping",
+    "no_repeat_ngram_size": "no_repeat_ngram",
+    "repetition_penalty": "repetition_penalty",
+    "forced_bos_token_id": "forced_first_id",
+    "forced_eos_token_id": "forced_last_id",
+    "min_new_tokens": "min_length",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+}
+GENERATION_KEYS = {*_OUR_NAMES, "max_length", "min_length", "do_sample"}
+CONTINUES = ("LMHeadModel", "ForCausalLM")
+TRANSLATES = ("ForConditionalGeneration", "WithLMHeadModel")
+
+
+def published_generator(checkpoint: Checkpoint, folder: Path, kinds: tuple[str, ...]) -> TaskState:
+    """Ready for use if its architecture's name ends in one of `kinds`."""
+    config = checkpoint.config
+    if not any(name.endswith(kinds) for name in config.get("architectures") or []):
+        return TaskState()
+    path = folder / "generation_config.json"
+    theirs = config | (read_json(path) if path.exists() else {})
+    theirs |= (config.get("task_specific_params") or {}).get("summarization", {})
+    theirs = {key: value for key, value in theirs.items() if value is not None}
+    settings = {ours: theirs[name] for name, ours in _OUR_NAMES.items() if name in theirs}
+    settings["decoder"] = "beam" if theirs.get("num_beams", 1) > 1 else "greedy"
+    limits = ("max_position_embeddings", "n_positions")
+    settings["max_length"] = next((config[key] for key in limits if key in config), 512)
+    if config.get("is_encoder_decoder", "d_model" in config):
+        # transformers counts the decoder's start token in both lengths.
+        settings.setdefault("min_length", max(0, theirs.get("min_length", 0) - 1))
+        if theirs.get("max_length", 20) != 20:  # its default, which old configs spell out
+            settings["max_target_length"] = theirs["max_length"] - 1
+    if "max_new_tokens" in theirs:
+        settings["max_target_length"] = theirs["max_new_tokens"]
+    facts = {"published": True, "prefix": theirs.get("prefix", "")}
+    facts["banned_ids"] = theirs.get("suppress_tokens", [])
+    return TaskState(facts=facts, trained=True, settings=settings)
+
+
+def generation_config(decoding: dict[str, Any], limit: int) -> dict[str, Any]:
+    if decoding.get("length_penalty_style") == "ernie-gen" or (
+        decoding.get("repeat_source") and decoding.get("no_repeat_ngram")
+    ):
+        raise NlpkitError(
+            "transformers has no length_penalty_style or repeat_source. Export with "
+            "--set repeat_source=false --set length_penalty_style=transformers."
+        )
+    config = {theirs: decoding[ours] for theirs, ours in _OUR_NAMES.items() if ours in decoding}
+    return config | {"max_new_tokens": limit, "do_sample": "temperature" in decoding}

@@ -1,0 +1,132 @@
+"""Summaries and titles (Zhang et al., 2020), on any backbone that can write from a source."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from nlpkit.core.backbone import Checkpoint
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.task import LIST_SEPARATOR, Column, Example, Row, TaskState
+from nlpkit.core.text import IDEOGRAPH
+from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.plugins.tasks.demos import news
+from nlpkit.plugins.tasks.generation.published import CONTINUES, TRANSLATES, published_generator
+from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
+
+_USUAL_LONGEST_OUTPUT = 128
+
+
+class PegasusSettings(GeneratingSettings):
+    max_source_length: PositiveInt | None = Field(
+        None, description="Tokens kept from a source's start. Default: as many as fit"
+    )
+    max_target_length: PositiveInt | None = Field(
+        None,
+        description="The most tokens in a summary. Default: a published model's own, or half as "
+        "many again as 99% of the training summaries have",
+    )
+    prefix: str | None = Field(
+        None, description="Text put before every source. Default: the model's own, such as T5's"
+    )
+
+
+class Pegasus(GeneratingTask):
+    Settings = PegasusSettings
+    columns = (
+        Column(
+            "content",
+            ("source", "text", "article", "document", "input", "src", "正文", "内容", "原文"),
+            takes=(str, int, list),
+        ),
+        Column(
+            "title",
+            ("summary", "target", "highlights", "headline", "output", "tgt", "标题", "摘要"),
+            takes=(str, int, list),
+        ),
+    )
+    metrics = ("rouge", "bleu")
+    decoder_name = "beam"
+    baseline_name = "the source's start"
+
+    @classmethod
+    def demo(cls) -> list[Row]:
+        return news.rows()
+
+    @classmethod
+    def default_tokenizer(cls, family: str) -> str:
+        """A backbone that already writes does so best in its own tokens."""
+        return "lossless" if family == "encoder" else "pretrained"
+
+    @classmethod
+    def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
+        return published_generator(checkpoint, folder, TRANSLATES + CONTINUES)
+
+    @classmethod
+    def check(cls, row: Row) -> None:
+        if not _references(row[1]):
+            raise NlpkitError("the title is empty")
+
+    @classmethod
+    def looks_swapped(cls, rows: Sequence[Row]) -> bool:
+        return sum(len(_references(b)[0]) > len(a) for a, b in rows) > 0.8 * len(rows)
+
+    @classmethod
+    def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
+        titles = [title for row in rows for title in _references(row[1])]
+        lengths = sorted(map(len, tokenizer.encode(titles)))
+        return {
+            "longest_output": lengths[len(lengths) * 99 // 100] * 3 // 2 + 2,
+            "usual_characters": int(median(map(len, titles))),
+        }
+
+    @property
+    def longest_output(self) -> int:
+        usual = self.facts.get("longest_output", _USUAL_LONGEST_OUTPUT)
+        return int(self.settings.max_target_length or usual)
+
+    def cut(self, source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
+        limits = self.settings.max_source_length, self.settings.max_target_length
+        return super().cut(source[: limits[0]], target[: limits[1]])
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        pairs = [(self._source(row[0]), title) for row in rows for title in _references(row[1])]
+        return super().encode(pairs)
+
+    def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
+        whole = self.tokenizer.encode([self._source(text) for (text,) in inputs])
+        sources = [self.cut(source, [0] * self.longest_output)[0] for source in whole]
+        if cut := [len(s) for s, w in zip(sources, whole, strict=True) if len(s) < len(w)]:
+            self.warn_once(f"Texts longer than {cut[0]} tokens are read only that far.")
+        outputs = self.generate(sources, [self.longest_output] * len(sources), batch_size)
+        return [self.as_output(texts) for texts in outputs]
+
+    def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
+        references = [_references(title) for _, title in rows]
+        return [row[:1] for row in rows], [r if r[1:] else r[0] for r in references]
+
+    def baseline(self, inputs: Sequence[Row]) -> list[Any]:
+        texts = [_joined(text) for (text,) in inputs]
+        usual = self.facts.get("usual_characters")
+        return [text[: usual or (30 if IDEOGRAPH.search(text) else 200)] for text in texts]
+
+    @property
+    def prefix(self) -> str:
+        given = self.settings.prefix
+        return str(self.facts.get("prefix", "") if given is None else given)
+
+    def _source(self, cell: str) -> str:
+        return self.prefix + _joined(cell) if cell.strip() else ""
+
+
+def _joined(cell: str) -> str:
+    """A source may be a list of sentences."""
+    return cell.replace(LIST_SEPARATOR, "" if IDEOGRAPH.search(cell) else " ")
+
+
+def _references(cell: str) -> list[str]:
+    parts = [part for part in cell.split(LIST_SEPARATOR) if part.strip()]
+    # PaddleNLP's files put the same separator between a text's characters.
+    return ["".join(parts)] if parts and all(len(part) == 1 for part in parts) else parts

@@ -1,0 +1,72 @@
+"""Cut documents into sentences, and group those into passages."""
+
+import re
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from nlpkit.core.settings import Settings
+from nlpkit.core.text import IDEOGRAPH
+
+_CLOSERS = "”’」』）》】\"')\\]"
+_ABBREVIATIONS = ("Mr", "Mrs", "Ms", "Dr", "Prof", "St", "No", "Fig", "vs", "al", r"e\.g", r"i\.e")
+_NOT_ABBREVIATED = "".join(rf"(?<!\b{word})" for word in (*_ABBREVIATIONS, "[A-Z]"))
+_SENTENCE_END = re.compile(
+    rf"""(?: [。！？\n]+ | [!?]+(?=[{_CLOSERS}]*(?:\s|$|{IDEOGRAPH.pattern}))
+         | {_NOT_ABBREVIATED}\.+(?=[{_CLOSERS}]*(?:\s+(?![a-z\s])|$)) )[{_CLOSERS}]*\s*""",
+    re.VERBOSE,
+)
+_CLAUSE_END = re.compile(r"(?:[，；：、]|[,;:](?![0-9]))\s*")
+_LETTERS_PER_TOKEN = 3
+
+
+class PassageSettings(Settings):
+    passage_length: int = Field(
+        128, ge=16, description="About how many tokens of a document make one example"
+    )
+
+
+def sentences(text: str) -> list[str]:
+    """Parts that add up to the text. Closing quotes stay with their sentence, decimals whole."""
+    return _cut_after(_SENTENCE_END, text)
+
+
+def clauses(text: str) -> list[str]:
+    return _cut_after(_CLAUSE_END, text)
+
+
+def at_least(count: int, text: str) -> list[str]:
+    """The text's sentences or, where there are too few, its clauses or equal parts."""
+    parts = sentences(text)
+    if len(parts) < count:
+        parts = [clause for sentence in parts for clause in clauses(sentence)]
+    if len(parts) < count:
+        size = max(1, len(text) // count)
+        parts = [text[start : start + size] for start in range(0, len(text), size)]
+    return parts
+
+
+def passages(document: str, tokens: int) -> Iterator[str]:
+    """Runs of whole sentences. Only a sentence that is too long by itself is cut."""
+    is_chinese = 4 * len(IDEOGRAPH.findall(document)) > len(document)
+    limit = tokens * (1 if is_chinese else _LETTERS_PER_TOKEN)
+    passage = ""
+    for sentence in sentences(document):
+        for clause in [sentence] if len(sentence) <= limit else clauses(sentence):
+            for start in range(0, len(clause), limit):
+                part = clause[start : start + limit]
+                if len(passage) + len(part) > limit:
+                    yield from _unless_trivial(passage)
+                    passage = ""
+                passage += part
+    yield from _unless_trivial(passage)
+
+
+def _unless_trivial(passage: str) -> list[str]:
+    return [passage] if len(passage.strip()) >= 4 else []
+
+
+def _cut_after(ending: re.Pattern[str], text: str) -> list[str]:
+    ends = [match.end() for match in ending.finditer(text)]
+    parts = (text[a:b] for a, b in zip([0, *ends], [*ends, len(text)], strict=True))
+    return [part for part in parts if part]

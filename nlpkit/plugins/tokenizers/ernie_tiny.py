@@ -1,0 +1,98 @@
+"""ernie-tiny's tokenizer: dictionary words, then SentencePiece, then a look-up in vocab.txt."""
+
+import json
+import pickle
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.json_files import read_json
+from nlpkit.core.pickles import DataUnpickler
+from nlpkit.core.text import IDEOGRAPH
+from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.plugins.tokenizers.files import ERNIE_TINY_PIECES, read_vocabulary
+
+_SAVED = "ernie-tiny.json"
+_SPECIAL = {"pad": "[PAD]", "unk": "[UNK]", "start": "[CLS]", "end": "[SEP]", "mask": "[MASK]"}
+_LONGEST_WORD = 5
+
+
+class ErnieTinyTokenizer(Tokenizer):
+    def __init__(self, vocabulary: dict[str, int], words: Sequence[str], model: bytes) -> None:
+        from sentencepiece import SentencePieceProcessor  # seldom needed
+
+        self._ids, self._words, self._model = vocabulary, set(words), model
+        self._tokens = {i: token for token, i in vocabulary.items()}
+        self._pieces: Any = SentencePieceProcessor(model_proto=model)
+        self.special = {role: vocabulary[token] for role, token in _SPECIAL.items()}
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        try:
+            if (folder / _SAVED).exists():
+                saved = read_json(folder / _SAVED)
+                vocabulary, words = saved["vocabulary"], saved["words"]
+            else:
+                vocabulary = read_vocabulary(folder / "vocab.txt")
+                with (folder / "dict.wordseg.pickle").open("rb") as file:
+                    words = list(DataUnpickler(file, folder / "dict.wordseg.pickle").load())
+            return cls(vocabulary, words, (folder / ERNIE_TINY_PIECES).read_bytes())
+        except (OSError, KeyError, RuntimeError, pickle.UnpicklingError) as error:
+            raise NlpkitError(f"Can't read ernie-tiny's tokenizer in {folder}: {error}") from error
+
+    def save(self, folder: Path) -> None:
+        saved = {"vocabulary": self._ids, "words": sorted(self._words)}
+        (folder / _SAVED).write_text(json.dumps(saved))
+        (folder / ERNIE_TINY_PIECES).write_bytes(self._model)
+
+    def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
+        for token in tokens:
+            self._words.add(token)
+            self._ids[token + "\0"] = len(self)
+            self._tokens[len(self)] = token + "\0"
+
+    def __len__(self) -> int:
+        return max(self._tokens) + 1
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [[token_id for token_id, _ in self._scan(text)] for text in texts]
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        return [span for _, span in self._scan(text)]
+
+    def _scan(self, text: str) -> Iterator[tuple[int, tuple[int, int]]]:
+        start, unknown = 0, self.special["unk"]
+        longest = max([_LONGEST_WORD, *(len(t) - 1 for t in self._added())])
+        while start < len(text):
+            ends = range(min(start + longest, len(text)), start, -1)
+            end = next((e for e in ends if self._is_word(text[start:e])), start + 1)
+            word = text[start:end]
+            whole = [word + "\0"] if word + "\0" in self._ids else []
+            for piece in whole or self._pieces.encode(word.lower(), out_type=str):
+                token_id = self._ids.get(piece, unknown)
+                yield unknown if token_id in self.special.values() else token_id, (start, end)
+            start = end
+
+    def _added(self) -> Iterator[str]:
+        """A user's tokens end the vocabulary, marked so that no piece equals one."""
+        for token in reversed(self._ids):
+            if not token.endswith("\0"):
+                return
+            yield token
+
+    def _is_word(self, text: str) -> bool:
+        return text in self._words and (len(text) <= _LONGEST_WORD or text + "\0" in self._ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Every word and every other character had a space put before it, so none is kept."""
+        pieces = (self._tokens.get(i, "") for i in ids if i not in self.special.values())
+        return "".join(pieces).replace("▁", "").replace("\0", "")
+
+    def spellings(self) -> list[str]:
+        texts = super().spellings()
+        starts = (self._tokens.get(i, "").startswith("▁") for i in range(len(texts)))
+        return [
+            f" {text}" if start and text and not IDEOGRAPH.match(text) else text
+            for text, start in zip(texts, starts, strict=True)
+        ]

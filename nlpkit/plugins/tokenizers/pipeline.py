@@ -1,0 +1,190 @@
+"""A tokenizer that a `tokenizers` pipeline runs: WordPiece, SentencePiece or BPE."""
+
+import json
+import re
+import string
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.text import IDEOGRAPH
+from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.plugins.tokenizers.files import read_pipeline
+
+# The first spelling that a vocabulary has counts, and the first of all is the one that is added.
+_SPECIAL_SPELLINGS = {
+    "pad": ("[PAD]", "<pad>"),
+    "unk": ("[UNK]", "<unk>"),
+    "start": ("[CLS]", "<s>"),
+    "end": ("<|endoftext|>", "[SEP]", "</s>"),
+    "mask": ("[MASK]", "<mask>", "<mask_2>", "<extra_id_0>", "▁<extra_id_0>"),
+    "gap": ("<mask_1>",),
+    "query": ("[ATTN]",),
+    "noise": ("[NOISE]",),
+}
+_PEGASUS_SPELLINGS = _SPECIAL_SPELLINGS | {"end": ("</s>",), "mask": ("<mask_2>",)}
+_PEER_ROLES = {"pad": "pad", "unk": "unk", "cls": "start", "sep": "end", "mask": "mask"}
+_CHINESE = f"{IDEOGRAPH.pattern}|[\u3001-\u303f\uff01-\uff5e]"
+_SPACE_BESIDE_CHINESE = re.compile(f"(?<={_CHINESE}) | (?={_CHINESE})")
+
+
+def stands_alone(character: str) -> bool:
+    """Whether BERT splits this character from its neighbours before WordPiece."""
+    return bool(
+        IDEOGRAPH.match(character)
+        or character in string.punctuation
+        or unicodedata.category(character).startswith("P")
+    )
+
+
+def wordpiece_spelling(token: str, has_words: bool) -> str:
+    """An entry such as ##中 or [unused1] is never produced, so it stands for nothing."""
+    if any(map(stands_alone, token.removeprefix("##"))):
+        is_word = has_words and IDEOGRAPH.search(token) and not token.startswith("##")
+        return token if len(token) == 1 or is_word else ""
+    return token[2:] if token.startswith("##") else f" {token}" if token else ""
+
+
+def without_spaces_beside_chinese(text: str) -> str:
+    return _SPACE_BESIDE_CHINESE.sub("", text)
+
+
+class PipelineTokenizer(Tokenizer):
+    has_words = False
+    """Whether a WordPiece entry may be a whole Chinese word."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self.pipeline = pipeline
+        pipeline.no_padding()
+        pipeline.no_truncation()
+        pipeline.encode_special_tokens = True
+        self._find_special_tokens()
+
+    def _find_special_tokens(self) -> None:
+        find = self.pipeline.token_to_id
+        is_pegasus = find("<mask_1>") is not None
+        self.special = {
+            role: next(token_id for token_id in map(find, spellings) if token_id is not None)
+            for role, spellings in (
+                _PEGASUS_SPELLINGS if is_pegasus else _SPECIAL_SPELLINGS
+            ).items()
+            if any(find(spelling) is not None for spelling in spellings)
+        }
+        added = self.pipeline.get_added_tokens_decoder()
+        marked = {token_id for token_id, token in added.items() if token.special}
+        self._special_ids = marked | set(self.special.values())
+        if is_pegasus and self.special.get("start") not in marked:
+            self.special.pop("start", None)  # Randeng's [CLS] is left over from BERT's vocabulary
+        self.doubles_separator = "start" in self.special and self.special["start"] == find("<s>")
+        # A Unigram model holds special tokens as pieces too, and would match them in text.
+        self._structural_ids = self._special_ids - {self.special.get("unk")}
+        self._size = max(self.pipeline.get_vocab().values()) + 1
+
+    @property
+    def special_ids(self) -> set[int]:
+        return self._special_ids
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(read_pipeline(folder))
+
+    def save(self, folder: Path) -> None:
+        self.pipeline.save(str(folder / "tokenizer.json"))
+
+    def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
+        self.pipeline.add_tokens(list(tokens))
+        names = ["[SEP]" if role == "end" else _SPECIAL_SPELLINGS[role][0] for role in roles]
+        self.pipeline.add_special_tokens(names)
+        self._find_special_tokens()
+
+    def __len__(self) -> int:
+        return int(self._size)
+
+    @property
+    def is_wordpiece(self) -> bool:
+        return isinstance(self.pipeline.model, tokenizers.models.WordPiece)
+
+    def vocabulary(self) -> dict[str, int]:
+        """Tokens in the order of their ids."""
+        return dict(sorted(self.pipeline.get_vocab().items(), key=lambda item: item[1]))
+
+    def spellings(self) -> list[str]:
+        spellings = [""] * len(self)
+        entries = {i: token for token, i in self.vocabulary().items() if i not in self._special_ids}
+        if self.is_wordpiece:
+            texts = [wordpiece_spelling(token, self.has_words) for token in entries.values()]
+        else:
+            # Decoding after another token reveals a piece's leading space.
+            anchor = next(i for i, token in entries.items() if len(token) == 1 and token.isalnum())
+            decoded = self.pipeline.decode_batch([[anchor, i] for i in entries])
+            texts = ["" if "\ufffd" in text else text[1:] for text in decoded]
+        for token_id, text in zip(entries, texts, strict=True):
+            spellings[token_id] = text
+        for token_id, token in self.pipeline.get_added_tokens_decoder().items():
+            spellings[token_id] = "" if token.special else token.content
+        return spellings
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        encodings = self.pipeline.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [
+            ids
+            if self._structural_ids.isdisjoint(ids := encoding.ids)
+            else [token_id for token_id, _ in self._spell_out(text)]
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        return [span for _, span in self._spell_out(text)]
+
+    def _spell_out(self, text: str) -> list[tuple[int, tuple[int, int]]]:
+        encoding = self.pipeline.encode(text, add_special_tokens=False)
+        pieces = []
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id in self._structural_ids:
+                letters = map(self.pipeline.token_to_id, self.pipeline.id_to_token(token_id))
+                pieces += [(letter or self.special["unk"], (start, end)) for letter in letters]
+            else:
+                pieces.append((token_id, (start, end)))
+        return pieces
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = str(self.pipeline.decode([i for i in ids if i not in self._special_ids]))
+        return without_spaces_beside_chinese(text) if self.is_wordpiece else text
+
+    def export(self, folder: Path, peer: str) -> None:
+        names = {role: self.pipeline.id_to_token(i) for role, i in self.special.items()}
+        start, end = [names["start"]] if "start" in names else [], names["end"]
+        second = [end, "$B", end] if self.doubles_separator else ["$B:1", f"{end}:1"]
+        pipeline = tokenizers.Tokenizer.from_str(self.pipeline.to_str())
+        pipeline.add_special_tokens(list(names.values()))
+        pipeline.post_processor = tokenizers.processors.TemplateProcessing(
+            [*start, "$A", end],
+            [*start, "$A", end, *second],
+            [(token, pipeline.token_to_id(token)) for token in (*start, end)],
+        )
+        options = {f"{key}_token": names[r] for key, r in _PEER_ROLES.items() if r in names}
+        if peer != "paddlenlp":
+            pipeline.save(str(folder / "tokenizer.json"))
+            options = {"pad_token": end, **options, "eos_token": end}
+            options["tokenizer_class"] = "PreTrainedTokenizerFast"
+        elif self.is_wordpiece:
+            own = pipeline.get_vocab_size(with_added_tokens=False)
+            added = {
+                t: i for t, i in self.vocabulary().items() if pipeline.model.id_to_token(i) is None
+            }
+            self._write_vocabulary(folder, max(own, len(self) - len(added)), {})
+            (folder / "added_tokens.json").write_text(json.dumps(added))
+            options["tokenizer_class"] = "BertTokenizer"
+            options["do_lower_case"] = getattr(pipeline.normalizer, "lowercase", False)
+        else:
+            raise NlpkitError("PaddleNLP takes WordPiece from nlpkit. Export --to transformers.")
+        (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2))
+
+    def _write_vocabulary(self, folder: Path, count: int, renames: dict[str, str]) -> None:
+        tokens = (self.pipeline.id_to_token(i) or f"[repeated{i}]" for i in range(count))
+        lines = "".join(f"{renames.get(token, token)}\n" for token in tokens)
+        (folder / "vocab.txt").write_text(lines, "utf-8")

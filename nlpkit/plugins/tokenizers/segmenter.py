@@ -1,0 +1,25 @@
+"""Chinese words, as jieba finds them."""
+
+import logging
+import warnings
+from functools import cache
+from typing import Any
+
+
+@cache
+def _jieba() -> Any:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        import jieba
+    jieba.setLogLevel(logging.WARNING)
+    # Our own instance: a program's additions to jieba's dictionary must not change a model's ids.
+    segmenter = jieba.Tokenizer()
+    # Built directly, as jieba's own cache is a file in the shared temporary folder.
+    segmenter.FREQ, segmenter.total = segmenter.gen_pfdict(segmenter.get_dict_file())
+    segmenter.initialized = True
+    return segmenter
+
+
+def words(text: str) -> list[str]:
+    """Parts that add up to the text. Only the dictionary's words are found."""
+    return list(_jieba().cut(text, HMM=False))

@@ -1,0 +1,256 @@
+"""The routes."""
+
+import asyncio
+import base64
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata, resources
+from typing import Any, Literal
+
+import numpy as np
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt
+from starlette.exceptions import HTTPException
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.settings import Settings
+from nlpkit.core.task import Column, EmbeddingTask, Row
+from nlpkit.engine.data import as_row
+from nlpkit.engine.index import Index
+from nlpkit.engine.model import TEXT, Model
+from nlpkit.serving.batcher import Batcher, QueueFullError
+from nlpkit.serving.guard import Guard, problem
+
+logger = logging.getLogger(__name__)
+
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; "
+    "img-src data:; frame-ancestors 'none'"
+)
+
+
+class ServerSettings(Settings):
+    max_body: PositiveInt = Field(1_048_576, description="Bytes in a request's body")
+    max_batch: PositiveInt = Field(256, description="Inputs in one request")
+    max_text: PositiveInt = Field(20_000, description="Characters in one text")
+    max_queue: PositiveInt = Field(2048, description="Inputs accepted and not yet answered")
+
+
+@dataclass(frozen=True)
+class Served:
+    model: Model
+    index: Index | None = None
+
+    @property
+    def predicts(self) -> bool:
+        try:
+            self.model.task.require_predictions()
+        except NlpkitError:
+            return False
+        return True
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    model: str | None = Field(None, description="Needed only if several could answer")
+
+
+class PredictRequest(_Request):
+    inputs: str | list[str | list[str]] = Field(
+        validation_alias=AliasChoices("inputs", "input", "texts", "text"),
+        description="A text, or a list of texts or of pairs",
+    )
+    n: int | None = Field(None, ge=1, le=8, description="Sample this many different outputs each")
+    seed: int = Field(0, ge=0, lt=2**32, description="For the samples")
+    max_tokens: int | None = Field(None, ge=1, le=1024, description="The longest output")
+
+
+class PredictResponse(BaseModel):
+    model: str
+    outputs: list[Any]
+
+
+class SearchRequest(_Request):
+    queries: str | list[str] = Field(validation_alias=AliasChoices("queries", "query"))
+    k: int = Field(10, ge=1, le=100)
+
+
+class SearchResponse(BaseModel):
+    model: str
+    results: list[list[dict[str, Any]]]
+
+
+class EmbeddingsRequest(_Request):
+    input: str | list[str]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    user: str | None = None
+
+
+class Routes:
+    def __init__(
+        self, served: Mapping[str, Served], batcher: Batcher, limits: ServerSettings
+    ) -> None:
+        self._served, self._batcher, self._limits = served, batcher, limits
+
+    async def health(self) -> dict[str, Any]:
+        return {"status": "ok", "unanswered": self._batcher.unanswered}
+
+    async def models(self) -> dict[str, Any]:
+        """The models, as OpenAI lists them, with what each does."""
+        listed = [
+            {"id": name, "object": "model", "created": 0, "owned_by": "nlpkit", **_about(own)}
+            for name, own in self._served.items()
+        ]
+        return {"object": "list", "data": listed}
+
+    async def predict(self, request: PredictRequest) -> PredictResponse:
+        """One output for each input, in order."""
+        name, served = self._choose(request.model, lambda own: own.predicts)
+        model = served.model
+        model.task.require_predictions()
+        changes: dict[str, Any] = {}
+        if request.n:
+            changes = {"decoder": "sampling", "n": request.n, "seed": request.seed}
+        if request.max_tokens:
+            if not hasattr(model.task.settings, "max_target_length"):
+                raise NlpkitError(f"{name} takes no max_tokens.")
+            changes["max_target_length"] = request.max_tokens
+        model = model.varied(**changes) if changes else model
+        rows = self._rows(request.inputs, model.task.input_columns)
+        outputs = await self._compute((name, *changes.items()), model.predict, rows)
+        return PredictResponse(model=name, outputs=outputs)
+
+    async def search(self, request: SearchRequest) -> SearchResponse:
+        """Each query's nearest rows, best first."""
+        name, served = self._choose(request.model, lambda own: own.index is not None)
+        if (index := served.index) is None:
+            raise NlpkitError(f"{name} is not an index. Serve a folder that `nlpkit index` made.")
+        rows, kind = self._rows(request.queries, [TEXT]), (name, "search", request.k)
+        results = await self._compute(kind, lambda batch: index.search(batch, request.k), rows)
+        return SearchResponse(model=name, results=results)
+
+    async def embeddings(self, request: EmbeddingsRequest) -> JSONResponse:
+        """As OpenAI's. The vectors are those of `nlpkit embed`."""
+        name, served = self._choose(
+            request.model, lambda own: isinstance(own.model.task, EmbeddingTask)
+        )
+        model, rows = served.model, self._rows(request.input, [TEXT])
+        if request.dimensions not in (None, model.dimension):
+            raise NlpkitError(f"{name}'s vectors have {model.dimension} dimensions.")
+
+        def compute(batch: list[Any]) -> list[Any]:
+            counts = map(len, model.task.tokenizer.encode([text for (text,) in batch]))
+            return list(zip(model.embed(batch), counts, strict=True))
+
+        results = await self._compute((name, "embed"), compute, rows)
+        as_text = request.encoding_format == "base64"
+        data = [
+            {"object": "embedding", "index": n, "embedding": _encoded(vector, as_text)}
+            for n, (vector, _) in enumerate(results)
+        ]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(n for _, n in results))
+        return JSONResponse({"object": "list", "data": data, "model": name, "usage": usage})
+
+    def _choose(self, name: str | None, suits: Callable[[Served], bool]) -> tuple[str, Served]:
+        names = [key for key, own in self._served.items() if name in (key, own.model.name)]
+        names = [name] if name and name in self._served else names
+        if name is None:
+            names = [key for key, own in self._served.items() if suits(own)] or list(self._served)
+        if len(names) != 1:
+            choices = f'Give a "model", one of: {", ".join(self._served)}.'
+            raise HTTPException(404 if name and not names else 400, choices)
+        return names[0], self._served[names[0]]
+
+    def _rows(self, inputs: Any, columns: Sequence[Column]) -> list[Row]:
+        limits, inputs = self._limits, [inputs] if isinstance(inputs, str) else inputs
+        if len(inputs) > (most := min(limits.max_batch, limits.max_queue)):
+            raise HTTPException(413, f"A request may have {most:,} inputs.")
+        rows = []
+        for n, value in enumerate(inputs, 1):
+            texts = [value] if isinstance(value, str) else value
+            if any(len(text) > limits.max_text for text in texts):
+                raise HTTPException(413, f"Input {n} has over {limits.max_text:,} characters.")
+            try:
+                rows.append(as_row(texts, columns))
+            except NlpkitError as error:
+                raise NlpkitError(f"Input {n}: {error}.") from error
+        return rows
+
+    async def _compute(
+        self, kind: Hashable, compute: Callable[[list[Any]], Sequence[Any]], rows: list[Row]
+    ) -> list[Any]:
+        try:
+            answer = self._batcher.submit(kind, compute, rows)
+        except QueueFullError:
+            raise HTTPException(429, "The queue is full. Try again in a moment.") from None
+        try:
+            return list(await asyncio.wrap_future(answer))
+        except NlpkitError:
+            raise
+        except Exception as error:
+            logger.error("A request failed: %r", error)
+            raise HTTPException(500, "The model failed on this request.") from error
+
+
+def _about(served: Served) -> dict[str, Any]:
+    task = served.model.task
+    shows = (
+        "search"
+        if served.index is not None
+        else task.output_kind
+        if served.predicts
+        else "similarity"
+    )
+    inputs = {"search": ["query"], "similarity": ["first text", "second text"]}
+    names = inputs.get(shows, [column.name for column in task.input_columns])
+    return {"task": served.model.choices.task_name, "shows": shows, "inputs": names}
+
+
+def _encoded(vector: Any, as_text: bool) -> Any:
+    return (
+        base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
+        if as_text
+        else vector.tolist()
+    )
+
+
+def create_app(
+    served: Mapping[str, Served], batcher: Batcher, limits: ServerSettings, api_key: str | None
+) -> FastAPI:
+    # FastAPI's own documentation pages load their scripts from outside.
+    app = FastAPI(title="nlpkit", version=metadata.version("nlpkit"), docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, api_key=api_key, most_bytes=limits.max_body)
+    routes, files = Routes(served, batcher, limits), resources.files(__package__)
+    app.post("/predict")(routes.predict)
+    app.post("/search")(routes.search)
+    app.post("/v1/embeddings")(routes.embeddings)
+    app.get("/v1/models")(routes.models)
+    app.get("/health")(routes.health)
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> HTMLResponse:
+        headers = {"Content-Security-Policy": _PAGE_POLICY}
+        return HTMLResponse((files / "page.html").read_bytes(), headers=headers)
+
+    @app.get("/page.js", include_in_schema=False)
+    async def script() -> Response:
+        return Response((files / "page.js").read_bytes(), media_type="text/javascript")
+
+    @app.exception_handler(HTTPException)
+    async def refused(_: Request, error: HTTPException) -> Response:
+        return problem(error.status_code, error.detail)
+
+    @app.exception_handler(NlpkitError)
+    async def mistaken(_: Request, error: NlpkitError) -> Response:
+        return problem(400, str(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(_: Request, error: RequestValidationError) -> Response:
+        faults = (f"{'.'.join(map(str, f['loc'][:2]))}: {f['msg']}" for f in error.errors()[:3])
+        return problem(422, "; ".join(faults))
+
+    return app

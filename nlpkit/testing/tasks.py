@@ -1,0 +1,106 @@
+"""The conformance check for tasks."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nlpkit.core.backbone import ABILITIES
+from nlpkit.core.registry import registry
+from nlpkit.core.task import PretrainingTask, Row, Task
+from nlpkit.engine.loading import load, prepare_task
+from nlpkit.engine.model import Model
+from nlpkit.engine.run_folder import RunFolder
+from nlpkit.engine.settings import TrainingSettings, choose, flatten, pick
+from nlpkit.engine.training import Trainer, named_parameters
+from nlpkit.testing.expecting import backend_names, exact_backend, expect, expect_alike
+from nlpkit.testing.tiny import tiny_model
+
+_ROWS = 8
+
+
+def check_task(
+    name: str,
+    rows: Sequence[Row] | None = None,
+    *,
+    model_types: Sequence[str] = ("bert", "t5", "gpt2"),
+    backends: Sequence[str] | None = None,
+    device: str = "cpu",
+    **settings: Any,
+) -> dict[tuple[str, str], dict[str, float]]:
+    """Train on a few rows, by default the demo's, on each model type that suits the task.
+
+    Returns the scores on those same rows, by model type and backend.
+    """
+    kind: type[Task] = registry().load("task", name)
+    rows = list(rows or kind.demo()[:_ROWS])
+    recipe = {"max_steps": 20, "batch_size": len(rows), "lr": 5e-3, "weight_decay": 0, "dropout": 0}
+    scores = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for model_type in model_types:
+            if kind.needs not in ABILITIES[registry().load("backbone", model_type).family]:
+                continue
+            texts = (text for row in rows for text in row)
+            backbone = tiny_model(Path(scratch) / model_type, model_type, texts)
+            first_losses = []
+            for backend in backend_names(backends):
+                values = {**recipe, "backbone": backbone, **settings}
+                out = Path(scratch) / f"{model_type}-{backend}"
+                model, first_loss = _train(name, rows, values, backend, device, out)
+                first_losses.append(first_loss)
+                scores[model_type, backend] = _check_use(model, rows, backend_names(backends))
+            expect_alike(first_losses[1:], first_losses[:-1], "the backends give the same loss")
+    return scores
+
+
+def _train(
+    name: str, rows: list[Row], values: dict[str, Any], backend: str, device: str, out: Path
+) -> tuple[Model, float]:
+    choices, recipe = choose(name, values), pick(TrainingSettings, values)
+    expanded, ops = choices.task.expand(rows, choices.task_settings), exact_backend(backend, device)
+    task, vocabulary = prepare_task(choices, recipe, ops, expanded)
+    examples = task.encode(expanded)
+    fixed = [task.vary(example, np.random.default_rng(0), 0.0) for example in examples]
+
+    def loss(batch: Sequence[Any]) -> float:
+        with ops.inference():
+            return float(ops.numpy(task.loss(batch)).item())
+
+    first_loss = loss(fixed)
+    if not task.couples_examples:
+        alone = sum(loss([example]) for example in fixed)
+        expect_alike(first_loss, alone, "a batch's loss is the sum of its examples' losses")
+    parameters = named_parameters(task)
+    before = {key: ops.numpy(value) for key, value in parameters.items()}
+    list(Trainer(task, examples, recipe))
+    idle = [k for k, value in parameters.items() if np.array_equal(ops.numpy(value), before[k])]
+    expect(not idle, f"gradients reach every parameter, but not {', '.join(idle[:5])}")
+    expect(loss(fixed) < first_loss, "training lowers the loss")
+
+    model = Model(task, choices.suited_to(task), str(out), out)
+    model.evaluate_rows(rows, calibrate=True)
+    stored = flatten(model.choices.all_settings())
+    RunFolder(out).save(task, {"task": name, "settings": stored, "tokenizer": vocabulary.loader})
+    return model, first_loss
+
+
+def _check_use(model: Model, rows: list[Row], backends: Sequence[str]) -> dict[str, float]:
+    def results(own: Model) -> Any:
+        if isinstance(own.task, PretrainingTask):
+            return own.evaluate_rows(rows).metrics
+        return own.predict(own.questions(rows)[0])
+
+    together, device = results(model), model.task.backend.device
+    if not isinstance(model.task, PretrainingTask):
+        inputs = model.questions(rows)[0]
+        expect(len(together) == len(inputs), "there is one output for each input")
+        alone = [model.predict([row])[0] for row in inputs[:3]]
+        expect_alike(together[:3], alone, "an input has the same output in a batch as alone")
+    for backend in backends:
+        loaded = load(model.folder, backend=backend, device=device, precision="fp32")
+        expect_alike(
+            results(loaded), together, f"saved and loaded on {backend}, outputs stay the same"
+        )
+    return model.evaluate_rows(rows).metrics
