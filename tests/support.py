@@ -2,14 +2,19 @@
 
 import json
 import os
+import subprocess
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from safetensors.numpy import save_file
 
 from nlpkit import NlpkitError
+from nlpkit.cli import main
+from nlpkit.testing import tiny_model
 from nlpkit.core.backbone import Changes, Checkpoint
 from nlpkit.core.registry import registry
 from nlpkit.engine.loading import prepare_task
@@ -78,3 +83,27 @@ def real_data(name):
 
 def log_softmax(x):
     return x - np.logaddexp.reduce(x, axis=-1, keepdims=True)
+
+
+def invoke(*arguments, stdin=None):
+    return CliRunner().invoke(main, list(map(str, arguments)), input=stdin)
+
+
+def in_new_process(*arguments, before="", after="", **environment):
+    code = f"import sys\n{before}\nfrom nlpkit.cli import main\ntry: main()\nfinally: {after or 0}"
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def paddlenlp_python():
+    if "NLPKIT_PADDLENLP_PYTHON" not in os.environ:
+        pytest.skip("NLPKIT_PADDLENLP_PYTHON is not set")
+    return os.environ["NLPKIT_PADDLENLP_PYTHON"]
+
+
+def demo_rows(task, count):
+    return registry().load("task", task).demo()[:count]
+
+
+def tiny_for(folder, model_type, rows, **config):
+    return tiny_model(folder, model_type, (text for row in rows for text in row), **config)

@@ -1,23 +1,10 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
-from click.testing import CliRunner
+from support import in_new_process
+from support import invoke as nlpkit
 
-from nlpkit.cli import main
 from nlpkit.core.registry import registry
-
-
-def nlpkit(*arguments, stdin=None):
-    return CliRunner().invoke(main, list(map(str, arguments)), input=stdin)
-
-
-def in_new_process(*arguments, before="", after="", **environment):
-    code = f"import sys\n{before}\nfrom nlpkit.cli import main\ntry: main()\nfinally: {after or 0}"
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["list"]])
@@ -39,7 +26,8 @@ def test_a_demo_says_what_it_is(task, tiny_bert, tmp_path, backend_name):
     flags = ["--backbone", tiny_bert, "--max-steps", 2, "--backend", backend_name]
     done = nlpkit("run", task, *flags, "--out", tmp_path)
     assert done.exit_code == 0
-    for expected in ("synthetic", "--train FILE", "metric", "output", "reference"):
+    shown = ["before training"] if task.endswith("pretrain") else ["output", "reference"]
+    for expected in ("synthetic", "--train FILE", "metric", *shown):
         assert expected in done.stdout
     assert "tokens/s" in done.stderr
 
@@ -91,8 +79,15 @@ def test_predict_prints_a_line_per_input(copiers):
         ("run ernie-gen --train absent.csv", "Can't read absent.csv"),
         ("run ernie-gen --dev a.csv", "need --train"),
         ("run ernie-gen --backbone ./absent", "not a folder"),
-        ("run ernie-gen --backbone ernie-tiny", "Use rbtl3"),
-        ("run ernie-gen --backbone {bert} --tokenizer reduced", "needs a mask token"),
+        ("run ernie-gen --backbone ernie-tiny", 'pip install ".[paddlenlp]"'),
+        ("run ernie-gen --backbone {bert} --tokenizer ./absent", "not a folder"),
+        ("run classify --decoder beam", "takes no --decoder"),
+        ("run ernie-pretrain --set stages=masking,ordering", "Did you mean 'reordering'"),
+        ("run classify --backbone {bert} --precision int8", "int8 is for predicting"),
+        ("export {run} --to onnx", "Unknown library"),
+        ("export {run} --to transformers", "--set copy=false"),
+        ("serve {run} --host 0.0.0.0", "needs a key"),
+        ("new-plugin rouge --kind metric", "already a metric"),
         ("predict {bert} 你好 学习", "nlpkit run sentence-transformer"),
         ("predict {bert} 你好 --task classify", "nlpkit run classify --backbone"),
         ("predict {bert} 你好 --task ernie-gen", "nlpkit run ernie-gen --backbone"),
@@ -173,4 +168,19 @@ def test_a_strangers_plugin_works_beside_a_broken_one(tmp_path):
 def test_every_built_in_plugin_imports():
     assert not registry().failures
     for kind in ("task", "backbone", "tokenizer", "decoder", "metric"):
-        assert all(isinstance(entry.load(), type) for entry in registry().entries(kind))
+        installed = (entry for entry in registry().entries(kind) if entry.installed)
+        assert all(isinstance(entry.load(), type) for entry in installed)
+
+
+def test_help_shows_the_settings_of_the_task_and_its_decoder():
+    shown = nlpkit("run", "ernie-gen", "--decoder", "beam", "--help").stdout
+    for expected in ("pair_length=62", "no_repeat_ngram=5", "beams=4", "save_steps"):
+        assert expected in shown
+
+
+def test_doctor(backend_name):
+    report = json.loads(nlpkit("doctor", "--json").stdout)
+    assert report["backends"][backend_name]["precision"] in ("fp32", "bf16", "fp16")
+    assert report["extras"]["paddlenlp"]["install"] == 'pip install ".[paddlenlp]"'
+    assert "error" not in report["plugins"]["nlpkit"]
+    assert "fast paths" in nlpkit("doctor").stdout

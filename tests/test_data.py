@@ -102,7 +102,7 @@ def test_a_stray_quote_swallows_no_rows_of_a_tsv(last, tmp_path):
         ("a.json", '[["甲", ["乙"]]]', "item 1: the restored is not text"),
         ("a.json", '[["甲", "\\ud83d"]]', "half of a character"),
         ("a.json", "[" * 100_000, "JSON"),
-        ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
+        ("a.xlsx", b"PK\x03\x04", "as an Excel workbook"),
     ],
     ids=range(14),
 )

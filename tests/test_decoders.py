@@ -9,39 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import log_softmax, make_backend
 
-from nlpkit.core.decoder import Step
 from nlpkit.core.registry import registry
+from nlpkit.testing.decoders import FunctionStep
 
 END = 2
-
-
-class FunctionStep(Step):
-    """An uncached step over `scores(source, output so far)`."""
-
-    end_id = END
-
-    def __init__(self, backend, scores, sources, limit, prompt=()):
-        self.backend, self.scores, self.sources = backend, scores, sources
-        self.prompts = [prompt] * len(sources)
-        self.limits = np.full(len(sources), limit)
-        self.rows = [(source, []) for source in sources]
-
-    def start(self):
-        return self.backend.tensor(np.array([self.scores(*row) for row in self.rows], "f4"))
-
-    def advance(self, tokens):
-        self.rows = [
-            (s, out + new) for (s, out), new in zip(self.rows, tokens.tolist(), strict=True)
-        ]
-        return self.start()
-
-    def select(self, rows):
-        self.rows = [self.rows[row] for row in rows]
-
-    def rewind(self, counts):
-        self.rows = [
-            (s, out[: len(out) - n]) for (s, out), n in zip(self.rows, counts, strict=True)
-        ]
 
 
 def decode(name, step, **settings):
@@ -120,7 +91,8 @@ def test_output_equals_transformers(settings, bart, backend):
         ]
         for s in sources
     ]
-    step = FunctionStep(backend, scores, sources, 9, prompt=[END])
+    step = FunctionStep(backend, scores, sources, 9)
+    step.prompts = [[END]] * len(sources)
     assert decode("beam" if "beams" in settings else "greedy", step, **settings) == expected
 
 
@@ -183,3 +155,54 @@ def test_ngrams_of_the_source_may_repeat(backend):
     step = FunctionStep(backend, lambda *_: [0.0, -1.0, -9.0, -2.0], [[0, 0], [3]], 4)
     outputs = decode("greedy", step, no_repeat_ngram=2, repeat_source=True)
     assert outputs == [[[0, 0, 0, 0]], [[0, 0, 1, 0]]]
+
+
+def copying_scores(source, output):
+    """Mostly the source's next token, as in restoration, but not always."""
+    scores = np.random.default_rng([len(output), *source, *output]).normal(size=8)
+    scores[[*source, END][min(len(output), len(source))]] += 2.5
+    return scores
+
+
+@given(
+    sources=st.lists(st.lists(st.integers(3, 7), min_size=1, max_size=14), min_size=1, max_size=5),
+    limit=st.integers(1, 20),
+    ngram=st.integers(0, 3),
+    least=st.integers(0, 6),
+    penalty=st.sampled_from([1.0, 1.4]),
+)
+def test_greedy_and_speculative_equal_a_naive_loop(
+    backend_name, sources, limit, ngram, least, penalty
+):
+    def naive(source):
+        output = []
+        while len(output) < limit:
+            scores = copying_scores(source, output).astype("f4")
+            for token in set(output):
+                scores[token] *= penalty if scores[token] < 0 else 1 / penalty
+            if len(output) < least:
+                scores[END] = -np.inf
+            for start in range(len(output) - ngram + 1) if ngram else ():
+                if output[start : start + ngram - 1] == output[len(output) - ngram + 1 :]:
+                    scores[output[start + ngram - 1]] = -np.inf
+            if scores.argmax() == END:
+                break
+            output.append(int(scores.argmax()))
+        return [output]
+
+    rules = {"no_repeat_ngram": ngram, "min_length": least, "repetition_penalty": penalty}
+    for name in ("greedy", "speculative"):
+        step = FunctionStep(make_backend(backend_name), copying_scores, sources, limit)
+        assert decode(name, step, **rules) == list(map(naive, sources))
+
+
+def test_speculative_copies_in_few_passes(backend):
+    source, passes = list(np.random.default_rng(0).integers(3, 90, 120)), []
+    wanted = [*source[:40], 95, *source[42:], END]
+    step = FunctionStep(
+        backend, lambda _, o: np.arange(99) == [*wanted, *[END] * 40][len(o)], [source], 200
+    )
+    advance = step.advance
+    step.advance = lambda tokens: passes.append(tokens) or advance(tokens)
+    assert decode("speculative", step) == [[wanted[:-1]]]
+    assert len(passes) < 12

@@ -125,3 +125,10 @@ def test_sides_that_cannot_be_compared_are_pointed_out(caplog):
         score("f1", [[]], ["O O"])
     assert score("accuracy", ["pos"], ["1"]) == {"accuracy": 0}
     assert "same names" in caplog.text
+
+
+def test_the_best_of_several_references_counts():
+    references = [["明日有雨", "今天天气不错"], "你好"]
+    scores = score(["rouge", "exact-match", "cer"], ["今天天气很好", "你好"], references)
+    assert scores["rouge-1"] == pytest.approx((4 / 6 + 1) / 2)
+    assert (scores["exact-match"], scores["cer"]) == (0.5, 2 / 8)

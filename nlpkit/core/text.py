@@ -13,3 +13,9 @@ _TRUTHS = {
 def truth(label: object) -> bool | None:
     """What a yes-or-no label says, or None for any other label."""
     return _TRUTHS.get(str(label).strip().lower())
+
+
+def lowered(text: str) -> str:
+    """In lower case, with every character still in its place."""
+    lower = text.lower()
+    return lower if len(lower) == len(text) else "".join(c.lower()[0] for c in text)

@@ -21,7 +21,9 @@ class Source:
 
     def __init__(self, name: str | Path) -> None:
         self.name = str(name)
-        full = self.name if Path(name).is_dir() else registry().data["backbones"].get(name, name)
+        # A folder wins over a short name, unless it is no model's, such as a plugin's own source.
+        is_model = any(Path(name).glob("*config*.json")) or any(Path(name).glob("vocab*"))
+        full = name if is_model else registry().data["backbones"].get(self.name, name)
         prefix, _, rest = str(full).partition(":")
         self._bridge = prefix if rest and registry().has("backbone", prefix) else None
         self._place = rest if self._bridge else full

@@ -1,7 +1,7 @@
 """The post-LN Transformer encoder of BERT, ERNIE, RoBERTa, XLM-R and ELECTRA."""
 
 import logging
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveInt
@@ -226,5 +226,7 @@ class Encoder(Transformer):
             words = checkpoint.weights["embeddings.word_embeddings.weight"]
             weights.setdefault(f"{output}.weight", words)
         name = _CLASS_NAMES.get(config.model_type, config.model_type.title())
-        changed = {"architectures": [name + _CLASS_ENDINGS[head]]}
+        changed: dict[str, Any] = {"architectures": [name + _CLASS_ENDINGS[head]]}
+        if config.family == "electra":  # whose default isn't the hidden size
+            changed["embedding_size"] = config.embedding_size or config.hidden_size
         return Checkpoint(checkpoint.config | changed, weights, paddle)

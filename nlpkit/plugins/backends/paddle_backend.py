@@ -152,7 +152,8 @@ class PaddleBackend(EagerBackend):
 
     @property
     def _trains_on_cpu(self) -> bool:
-        return self.device == "cpu" and self._rng is not None
+        # Recomputing through a PyLayer crashes Paddle.
+        return self.device == "cpu" and self._rng is not None and not self.settings.recompute
 
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
         return paddle.matmul(self.lower(a), self.lower(b), transpose_y=transpose_b)

@@ -29,12 +29,15 @@ def _classes(ending: str | tuple[str, ...]) -> dict[str, Any]:
     return {name: kind for name, kind in found if name.endswith(ending) and isinstance(kind, type)}
 
 
-def _knowing(name: str, ending: str | tuple[str, ...], resource: str) -> Any:
-    for class_name, kind in _classes(ending).items():
-        urls = getattr(kind, "pretrained_resource_files_map", {}).get(resource, {})
-        if name in urls and "Pretrained" not in class_name.replace("PreTrained", "Pretrained"):
-            return kind
-    return None
+def _knowing(name: str, ending: str | tuple[str, ...]) -> Any:
+    """Of the classes whose names end so, the one with the most files to fetch for this model."""
+
+    def files(kind: Any) -> int:
+        resources = getattr(kind, "pretrained_resource_files_map", {}).values()
+        return sum(name in urls for urls in resources) * ("pretrained" not in kind.__name__.lower())
+
+    best = max(_classes(ending).values(), key=files)
+    return best if files(best) else None
 
 
 class PaddlenlpBridge(Bridge):
@@ -43,10 +46,7 @@ class PaddlenlpBridge(Bridge):
 
     @classmethod
     def locate(cls, name: str) -> Path | None:
-        model = _knowing(name, ("Model", "ForGeneration"), "model_state")
-        tokenizer = _knowing(name, "Tokenizer", "vocab_file") or _knowing(
-            name, "Tokenizer", "sentencepiece_model_file"
-        )
+        model, tokenizer = _knowing(name, ("Model", "ForGeneration")), _knowing(name, "Tokenizer")
         if model is None or tokenizer is None:
             return None
         folder = Path(env.MODEL_HOME) / "nlpkit" / name.replace("/", "--")

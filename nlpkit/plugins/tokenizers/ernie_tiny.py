@@ -9,7 +9,7 @@ from typing import Any, Self
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.json_files import read_json
 from nlpkit.core.pickles import DataUnpickler
-from nlpkit.core.text import IDEOGRAPH
+from nlpkit.core.text import IDEOGRAPH, lowered
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.plugins.tokenizers.files import ERNIE_TINY_PIECES, read_vocabulary
 
@@ -47,7 +47,7 @@ class ErnieTinyTokenizer(Tokenizer):
         (folder / ERNIE_TINY_PIECES).write_bytes(self._model)
 
     def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
-        for token in tokens:
+        for token in map(lowered, tokens):
             self._words.add(token)
             self._ids[token + "\0"] = len(self)
             self._tokens[len(self)] = token + "\0"
@@ -62,14 +62,14 @@ class ErnieTinyTokenizer(Tokenizer):
         return [span for _, span in self._scan(text)]
 
     def _scan(self, text: str) -> Iterator[tuple[int, tuple[int, int]]]:
-        start, unknown = 0, self.special["unk"]
+        start, unknown, text = 0, self.special["unk"], lowered(text)
         longest = max([_LONGEST_WORD, *(len(t) - 1 for t in self._added())])
         while start < len(text):
             ends = range(min(start + longest, len(text)), start, -1)
             end = next((e for e in ends if self._is_word(text[start:e])), start + 1)
             word = text[start:end]
             whole = [word + "\0"] if word + "\0" in self._ids else []
-            for piece in whole or self._pieces.encode(word.lower(), out_type=str):
+            for piece in whole or self._pieces.encode(word, out_type=str):
                 token_id = self._ids.get(piece, unknown)
                 yield unknown if token_id in self.special.values() else token_id, (start, end)
             start = end

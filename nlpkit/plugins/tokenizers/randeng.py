@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.text import lowered
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.plugins.tokenizers.files import wordpiece
 from nlpkit.plugins.tokenizers.pipeline import PipelineTokenizer
@@ -65,7 +66,7 @@ class RandengTokenizer(PipelineTokenizer):
 
     def _words(self, text: str) -> list[str]:
         """A user's own tokens stay whole, wherever jieba would cut."""
-        added = self.pipeline.get_added_tokens_decoder()
+        added, text = self.pipeline.get_added_tokens_decoder(), lowered(text)
         if all(token.special for token in added.values()):
             return words(text)
         parts, start = [], 0

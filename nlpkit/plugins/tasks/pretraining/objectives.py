@@ -7,6 +7,7 @@ from itertools import permutations
 
 import numpy as np
 
+from nlpkit.core.text import lowered
 from nlpkit.plugins.tasks.pretraining.passages import at_least
 
 _MOST_PIECES = 3
@@ -52,7 +53,7 @@ def _masking(passage: Passage, rng: np.random.Generator) -> Question:
 
 
 def _capitalisation(passage: Passage, rng: np.random.Generator) -> Question | None:
-    lower = "".join(c.lower() if len(c.lower()) == 1 else c for c in passage.text)
+    lower = lowered(passage.text)
     return Question((lower,), capitals=passage.text) if lower != passage.text else None
 
 

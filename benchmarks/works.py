@@ -1,0 +1,257 @@
+"""The pieces of work, and who runs each."""
+
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import ours
+
+import nlpkit
+from nlpkit.core.registry import registry
+from nlpkit.engine.data import labelled_rows
+from nlpkit.engine.hub import find_model
+from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type
+
+BERT = "bert-base-chinese"
+# Multiplications and additions in the linear layers, for one token.
+BERT_OPERATIONS = 2 * 12 * 12 * 768**2
+RANDENG = {
+    "model_type": "pegasus",
+    "vocab_size": 50000,
+    "d_model": 768,
+    "activation_function": "relu",
+    "scale_embedding": True,
+    "forced_eos_token_id": None,
+    **{
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in (("layers", 12), ("attention_heads", 12), ("ffn_dim", 3072))
+    },
+}
+
+
+@dataclass
+class Work:
+    case: dict
+    contenders: dict
+    """Name → the function that prepares it, and its changes to the case."""
+    operations: float = 0
+    """In the linear layers, for one item."""
+
+
+def rows(name, task):
+    return labelled_rows(Path(os.environ["NLPKIT_DATA"]) / name, registry().load("task", task))
+
+
+def distinct(name, task, count):
+    return list(dict.fromkeys(row[0] for row in rows(name, task)))[:count]
+
+
+def embedding_case(texts):
+    folder = find_model(BERT)
+    lengths = [min(512, len(ids) + 2) for ids in ours.tokenizer(folder).encode(texts)]
+    return {"model": str(folder), "texts": texts}, BERT_OPERATIONS * np.mean(lengths)
+
+
+def embed(arguments, scratch, int8=False):
+    questions = distinct("lcqmc/dev.txt", "sentence-transformer", 10_000)
+    sets = {
+        "1,000 questions": questions[:1000],
+        "40 abstracts": distinct("csl/titles_a.tsv", "pegasus", 40),
+        "1 question at a time": questions[:60],
+    }
+    if arguments.device == "gpu":
+        sets["8,000 questions"] = questions[:8000]
+    for title, texts in sets.items():
+        case, operations = embedding_case(texts)
+        case["singly"] = "at a time" in title
+        contenders = {"nlpkit fp32": ("ours.embed", {"precision": "fp32"})}
+        if int8:
+            contenders["nlpkit int8"] = "ours.embed", {"precision": "int8"}
+            contenders["CTranslate2 int8"] = "peers.ctranslate2_embed", {}
+        else:
+            contenders["nlpkit"] = "ours.embed", {}
+            contenders["sentence-transformers"] = "peers.sentence_transformers_embed", {}
+            if arguments.device == "cpu":
+                contenders["OpenVINO"] = "peers.openvino_embed", {}
+                contenders["ONNX Runtime"] = "peers.onnxruntime_embed", {}
+            else:
+                contenders["nlpkit, flex attention"] = (
+                    "ours.embed",
+                    {"settings": {"flex_attention": True}},
+                )
+        yield f"Embed {title}", Work(case, contenders, operations)
+
+
+def embed_int8(arguments, scratch):
+    return embed(arguments, scratch, int8=True) if arguments.device == "cpu" else ()
+
+
+def random_randeng(folder):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**RANDENG)
+    transformers.set_seed(0)
+    transformers.PegasusForConditionalGeneration(config).save_pretrained(folder)
+    tokens = (find_model(BERT) / "vocab.txt").read_text("utf-8").split("\n")[:-1]
+    tokens += [f"[spare{n}]" for n in range(RANDENG["vocab_size"] - len(tokens))]
+    (folder / "vocab.txt").write_text("\n".join(tokens), "utf-8")
+    return folder
+
+
+def generate(arguments, scratch, name, folder, texts, most_in, out):
+    tokenizer, config = ours.tokenizer(folder), json.loads((folder / "config.json").read_text())
+    sources = [ids[: most_in - 1] + [tokenizer.special["end"]] for ids in tokenizer.encode(texts)]
+    width, layers = config["d_model"], config.get("num_layers") or config["encoder_layers"]
+    for beams in (1, 4):
+        case = {"model": str(folder), "texts": texts, "sources": sources, "beams": beams}
+        case |= {"most_in": most_in, "out": out, "batch": 16}
+        contenders = {
+            "nlpkit fp32": ("ours.generate", {"precision": "fp32", "texts": texts[:8]}),
+            "nlpkit": ("ours.generate", {}),
+            "transformers": ("peers.transformers_generate", {}),
+        }
+        if arguments.device == "cpu":
+            contenders["nlpkit int8"] = "ours.generate", {"precision": "int8"}
+            contenders["CTranslate2 int8"] = "peers.ctranslate2_generate", {}
+        else:
+            contenders["nlpkit, CUDA graphs"] = "ours.generate", {"settings": {"cuda_graphs": True}}
+        weights = 14 * layers * width**2
+        operations = 2 * weights * np.mean(list(map(len, sources)))
+        operations += 2 * beams * out * (weights + width * config["vocab_size"])
+        title = f"{name}, {len(texts)} texts, {out} tokens out, {beams} beam{'s' * (beams > 1)}"
+        yield title, Work(case, contenders, operations)
+
+
+def t5(arguments, scratch):
+    texts = [
+        f"summarize: {t}".replace("\x02", " ") for t in distinct("scitldr/dev.jsonl", "pegasus", 64)
+    ]
+    return generate(arguments, scratch, "t5-small", find_model("t5-small"), texts, 256, 48)
+
+
+def pegasus(arguments, scratch):
+    folder, texts = random_randeng(scratch / "randeng"), distinct("lcsts/dev.json", "pegasus", 32)
+    return generate(arguments, scratch, "PEGASUS of Randeng's size", folder, texts, 128, 24)
+
+
+def restore(arguments, scratch):
+    if not arguments.sms_run:
+        return print("\nRestoring needs a trained model: --sms-run RUN")
+    texts = distinct("sms/dev.csv", "unilm-sms", 1000)[500:756]
+    model = nlpkit.load(arguments.sms_run)
+    # The recipe has no copy head to run these weights with, so it is fed our outputs.
+    few = sorted(texts, key=len)[32::64]
+    pairs = list(zip(*map(model.task.tokenizer.encode, (few, model.predict(few))), strict=True))
+    case = {"model": arguments.sms_run, "texts": texts}
+    contenders = {
+        "nlpkit fp32": ("ours.predict", {"precision": "fp32", "texts": texts[:48]}),
+        "nlpkit": ("ours.predict", {}),
+        "nlpkit, greedy": ("ours.predict", {"settings": {"decoder": "greedy"}}),
+        "the uncached recipe": (
+            "peers.uncached_unilm",
+            {"model": str(find_model(BERT)), "texts": pairs},
+        ),
+    }
+    yield "Restore 256 messages", Work(case, contenders)
+    contenders = {
+        "nlpkit": ("ours.predict", {}),
+        "our cached greedy": ("ours.predict", {"settings": {"decoder": "greedy"}}),
+    }
+    yield (
+        "Restore 1 message at a time",
+        Work(case | {"texts": texts[:16], "singly": True}, contenders),
+    )
+
+
+TRAINING = {
+    "unilm-sms": ("sms/train.csv", BERT, 16, 6),
+    "ernie-gen": ("announcements/train.json", BERT, 16, 2),
+    "sentence-transformer": ("lcqmc/train.csv", BERT, 32, 6),
+    "pegasus": ("scitldr/dev.jsonl", "t5-small", 16, 4),
+}
+
+
+def training_case(task, steps=None):
+    """Batches as an epoch grouped by length would have them, spread evenly over the lengths."""
+    name, backbone, size, usual_steps = TRAINING[task]
+    found = [(*row[:-1], row[-1].split("\x02")[0]) for row in rows(name, task)]
+    found.sort(key=lambda row: sum(map(len, row)))
+    starts = [
+        int((n + 0.5) / (steps or usual_steps) * len(found)) for n in range(steps or usual_steps)
+    ]
+    case = {"task": task, "model": str(find_model(backbone)), "batch": size}
+    case |= {"rows": [found[n : n + size] for n in starts], "items": size * len(starts)}
+    case["batches"], operations = ours.padded_batches(case)
+    return case, operations
+
+
+def train(arguments, scratch):
+    for task in TRAINING:
+        case, operations = training_case(task)
+        peer = "sentence-transformers" if task == "sentence-transformer" else "transformers"
+        contenders = {"nlpkit": ("ours.train", {}), peer: ("peers.torch_train", {})}
+        if task in ("unilm-sms", "ernie-gen"):
+            contenders["nlpkit, lossless and copying"] = "ours.train", {"defaults": True}
+        yield (
+            f"Train {task} on {TRAINING[task][1]}, in examples",
+            Work(case, contenders, operations),
+        )
+
+
+def paddle(arguments, scratch):
+    tuned = {"environment": {"MKL_DEBUG_CPU_TYPE": mkl_cpu_type(cpu_description()) or ""}}
+    case, operations = training_case("unilm-sms", steps=1)
+    contenders = {
+        "nlpkit": ("ours.train", {"backend": "paddle"}),
+        "PaddleNLP": ("peers.paddlenlp_train", {}),
+        "nlpkit's MKL setting in PaddleNLP": ("peers.paddlenlp_train", tuned),
+    }
+    yield "Train unilm-sms on paddle, in examples", Work(case, contenders, operations)
+    case, operations = embedding_case(distinct("lcqmc/dev.txt", "sentence-transformer", 256))
+    case["sources"] = [
+        [101, *ids, 102] for ids in ours.tokenizer(case["model"]).encode(case["texts"])
+    ]
+    contenders = {
+        "nlpkit fp32": ("ours.embed", {"backend": "paddle", "precision": "fp32"}),
+        "nlpkit": ("ours.embed", {"backend": "paddle"}),
+        "PaddleNLP": ("peers.paddlenlp_embed", {}),
+        "nlpkit's MKL setting in PaddleNLP": ("peers.paddlenlp_embed", tuned),
+    }
+    yield "Embed 256 questions on paddle", Work(case, contenders, operations)
+
+
+def start(arguments, scratch):
+    folder, ours = find_model(BERT), [sys.executable, "-m", "nlpkit"]
+    (scratch / "one.txt").write_text("今天天气很好\n", "utf-8")
+    theirs = (
+        "import torch; from transformers import AutoModel, AutoTokenizer; torch.set_grad_enabled(False);"
+        f"AutoModel.from_pretrained('{folder}')(**AutoTokenizer.from_pretrained('{folder}')"
+        "('今天天气很好', return_tensors='pt'))"
+    )
+    embedding = [
+        *ours,
+        "embed",
+        BERT,
+        "--input",
+        scratch / "one.txt",
+        "--output",
+        scratch / "one.npy",
+    ]
+    commands = {
+        "nlpkit": embedding,
+        "nlpkit on paddle": [*embedding, "--backend", "paddle"],
+        "nlpkit --help": [*ours, "--help"],
+        "transformers": [sys.executable, "-c", theirs],
+    }
+    contenders = {name: ("ours.command", {"command": own}) for name, own in commands.items()}
+    yield "From a process's start to its first vector", Work({"items": 1}, contenders)
+
+
+WORKS = {
+    work.__name__.replace("_", "-"): work
+    for work in (train, embed, embed_int8, t5, pegasus, restore, paddle, start)
+}

@@ -1,0 +1,101 @@
+"""The transformers bridge. PaddleNLP's is tested with its oracle."""
+
+import numpy as np
+import pytest
+from support import TINY, VOCABULARY, invoke
+
+import nlpkit
+from nlpkit import NlpkitError
+from nlpkit.testing import TINY_CONFIGS
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+PAIRS = [("加微信领红包", "加微信"), ("你好", "你好学习"), ("公司中标", "中标金额"), ("天地", "人")]
+MODELS = {
+    "albert": ("AutoModelForMaskedLM", TINY | {"embedding_size": 16}),
+    "roformer": ("AutoModelForMaskedLM", TINY | {"embedding_size": 32}),
+    "mpnet": ("AutoModelForMaskedLM", TINY),
+    "gpt_neox": ("AutoModelForCausalLM", TINY),
+    "mbart": ("AutoModelForSeq2SeqLM", TINY_CONFIGS["bart"] | {"vocab_size": len(VOCABULARY)}),
+}
+
+
+def saved(model_type, folder):
+    auto, sizes = MODELS[model_type]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
+    getattr(transformers, auto).from_config(config).save_pretrained(folder)
+    vocabulary = {token: n for n, token in enumerate(VOCABULARY)}
+    tokenizer = transformers.BertTokenizer(vocab=vocabulary)
+    tokenizer.save_pretrained(folder)
+    return f"transformers:{folder}"
+
+
+@pytest.mark.parametrize(
+    ("task", "model_type"),
+    [
+        ("unilm-sms", "albert"),
+        ("ernie-gen", "albert"),
+        ("pegasus", "gpt_neox"),
+        ("pegasus", "mbart"),
+    ],
+)
+def test_generating_is_learned_and_saved(task, model_type, tmp_path):
+    settings = {"max_steps": 80, "eval_steps": 80, "lr": 5e-3, "dropout": 0, "max_length": 32}
+    backbone = saved(model_type, tmp_path / "backbone")
+    result = nlpkit.run(
+        task, PAIRS, [("上班", "在")], backbone=backbone, out=tmp_path / "run", **settings
+    )
+    for decoder in ("speculative", "beam"):
+        model = nlpkit.load(result.path, decoder=decoder)
+        assert model.predict([source for source, _ in PAIRS]) == [target for _, target in PAIRS]
+    with pytest.raises(NlpkitError, match="needs --backend torch"):
+        nlpkit.load(result.path, backend="paddle")
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_classifying_with_another_tokenizer(model_type, tmp_path):
+    rows = [(source, "ab"[n % 2]) for n, (source, _) in enumerate(PAIRS)]
+    settings = {
+        "max_steps": 40,
+        "eval_steps": 40,
+        "lr": 3e-3,
+        "tokenizer": "characters",
+        "layers": 1,
+    }
+    backbone = saved(model_type, tmp_path / "backbone")
+    result = nlpkit.run(
+        "classify", rows, [("上班", "a")], backbone=backbone, out=tmp_path / "run", **settings
+    )
+    assert nlpkit.load(result.path).evaluate(rows).metrics["accuracy"] == 1
+
+
+def test_an_impossible_pairing_names_the_possible_ones(tmp_path):
+    backbone = saved("roformer", tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    done = invoke("run", "ernie-gen", "--backbone", backbone)
+    assert done.exit_code == 2
+    assert "can do infilling" in done.stderr and "classify, tag" in done.stderr
+    assert f"transformers:{tmp_path}" in invoke("run", "classify", "--backbone", tmp_path).stderr
+
+
+def test_a_missing_layer_is_an_error(tmp_path):
+    backbone, config = saved("mpnet", tmp_path), tmp_path / "config.json"
+    config.write_text(
+        config.read_text().replace('"num_hidden_layers": 2', '"num_hidden_layers": 3')
+    )
+    with pytest.raises(NlpkitError, match=r"layer\.2.* is missing"):
+        nlpkit.load(backbone)
+
+
+@pytest.mark.weights
+def test_published_albert_with_its_own_tokenizer():
+    name, texts = "albert/albert-base-v2", ["The board approved a buyback.", "Fine."]
+    tokenizer, theirs = (
+        getattr(transformers, auto).from_pretrained(name) for auto in ("AutoTokenizer", "AutoModel")
+    )
+    expected = [theirs(**tokenizer(t, return_tensors="pt"))[0][0].mean(0).detach() for t in texts]
+    model = nlpkit.load(f"transformers:{name}", precision="fp32")
+    np.testing.assert_allclose(model.embed(texts), np.stack(expected), atol=1e-4)
+    assert model.task.tokenizer.special["end"] not in model.task.tokenizer.encode(["a [SEP] b"])[0]
