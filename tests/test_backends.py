@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import log_softmax, make_backend, make_task
+from support import log_softmax, make_backend, make_task, tiny_for
 
 from nlpkit import NlpkitError
 from nlpkit.core.backend import Heads
@@ -186,12 +186,12 @@ def test_importing_paddle_leaves_the_users_settings_alone(monkeypatch):
 def test_packed_weights_give_the_public_paths_result(activation):
     """The packed operations are private to torch. This fails if they change or go away."""
     backend = make_backend("torch")
-    assert backend._packs_weights or platform.machine() != "x86_64"
+    assert backend._ready_linear or platform.machine() != "x86_64"
     rng = np.random.default_rng(0)
     x, weight, bias = (backend.tensor(rng.normal(size=s).astype("f4")) for s in ((5, 9), (7, 9), 7))
     with backend.inference():
         packed = backend.linear(x, weight, bias, activation)
-        backend._packs_weights = False
+        backend._ready_linear = None
         np.testing.assert_allclose(packed, backend.linear(x, weight, bias, activation), atol=1e-5)
 
 
@@ -205,3 +205,26 @@ def test_padding_in_groups_changes_nothing(backend, tiny_bert):
         together = backend.numpy(backbone.forward(Tokens.bidirectional(sequences)))
         alone = [backend.numpy(backbone.forward(Tokens.bidirectional([s]))) for s in sequences]
     np.testing.assert_allclose(together, np.vstack(alone), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("model_type", ["bert", "t5", "gpt2"])
+@pytest.mark.parametrize("decoder", ["greedy", "beam"])
+def test_flex_attention_and_graphs_change_nothing(model_type, decoder, device, tmp_path, monkeypatch):
+    """On a CPU, a recording is the step itself, tied to the tensors that it first saw."""
+    backend, recordings = make_backend("torch", device), []
+    settings = {"decoder": decoder, "min_length": 9, "max_target_length": 20}
+    task = make_task("ernie-gen", tiny_for(tmp_path, model_type, ROWS), backend, **settings)
+
+    def results():
+        with backend.inference():
+            return task.loss(task.encode(ROWS)).item(), task.predict([row[:1] for row in ROWS], 4)
+
+    loss, outputs = results()
+    from nlpkit.plugins.backends import torch_gpu
+
+    record = torch_gpu.record if device == "gpu" else lambda step: step
+    monkeypatch.setattr(torch_gpu, "record", lambda step: recordings.append(step) or record(step))
+    backend.device, backend.settings.flex_attention, backend.settings.cuda_graphs = "gpu", True, True
+    assert results() == (pytest.approx(loss, rel=1e-4), outputs)
+    assert 0 < len(recordings) < 10

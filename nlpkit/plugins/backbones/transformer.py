@@ -186,8 +186,9 @@ class Transformer(Backbone):
         plans = [ops.plan_attention(tokens, heads, cache)]
         if memory:
             plans.append(ops.plan_cross_attention(tokens.lengths, memory.lengths, heads, cache))
-        # Past the last attention, no token needs any other.
-        trims = wanted is not None and len(wanted) < len(tokens.ids)
+        # Past the last attention, no token needs any other. A cached step is too small to gain.
+        is_step = cache is not None and cache.lengths.any()
+        trims = wanted is not None and len(wanted) < len(tokens.ids) and not is_step
         steps = [
             partial(self._layer, f"{name}{n}", n, memory, wanted if is_last and trims else None)
             for n, is_last in enumerate(np.arange(layers) == layers - 1)
@@ -305,7 +306,8 @@ class EncoderDecoder(Transformer):
     def _word_tables(self, find: Find, lm_head: bool) -> WeightTable:
         """Checkpoints may share one table, or keep it under any of three names, or untie them."""
         table, shape = WeightTable(), (self.config.vocab_size, self.width)
-        words = "shared" if find("encoder.embed_tokens.weight") is None else "encoder.embed_tokens"
+        names = ("encoder.embed_tokens", "shared", "decoder.embed_tokens")
+        words = next((name for name in names if find(f"{name}.weight") is not None), "shared")
         table.lookup("words", words, *shape)
         for ours, theirs in (("decoder.words", "decoder.embed_tokens"), ("head.output", "lm_head")):
             if lm_head and self._is_untied(find, f"{theirs}.weight", f"{words}.weight"):

@@ -1,5 +1,7 @@
 """A key-value cache over a backend's operations."""
 
+from typing import Any
+
 import numpy as np
 
 from nlpkit.core.backend import Backend, Cache, Tensor
@@ -22,6 +24,8 @@ class LaneCache(Cache):
         self.positions = np.zeros((rows, 0), dtype=np.int64)
         """[lanes, capacity]: the position of the token in each slot."""
         self.memory_mask: Tensor = None
+        self.recording: Any = None
+        """A backend's own, of a step that uses these stores."""
         self.stores: dict[tuple[int, str], Tensor] = {}
         self._slots = np.zeros((rows, 0), dtype=np.int64)
         self._backend = backend

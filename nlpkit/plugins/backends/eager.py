@@ -42,7 +42,7 @@ class EagerBackend(PlannedAttention):
         self._dtype = self._dtypes[self._float_precision()]
         self._rng: np.random.Generator | None = None
         self._dropout_pools: dict[tuple[float, Any], Tensor] = {}
-        self._ready: dict[tuple[int, str], tuple[Tensor, Any]] = {}
+        self._ready: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         if self.device == "cpu":
             reuse_freed_memory()
 
@@ -108,14 +108,14 @@ class EagerBackend(PlannedAttention):
     def _lower_weight(self, weight: Tensor) -> Tensor:
         if self._rng is not None or weight.dtype == self._dtype:
             return self.lower(weight)
-        return self._prepared(weight, "lowered", lambda: self.lower(weight))
+        return self._prepared("lowered", self.lower, weight)
 
-    def _prepared(self, weight: Tensor, form: str, prepare: Callable[[], Any]) -> Any:
+    def _prepared(self, form: str, prepare: Callable[..., Any], *parts: Any) -> Any:
         """Between optimizer steps weights don't change, so each is made ready once."""
-        ready = self._ready.get((id(weight), form))
-        if ready is None:
-            ready = self._ready[id(weight), form] = weight, prepare()
-        return ready[1]
+        key = form, *map(id, parts)
+        if key not in self._ready:
+            self._ready[key] = parts, prepare(*parts)  # holding them keeps their ids their own
+        return self._ready[key][1]
 
     def forget_prepared_weights(self) -> None:
         self._ready.clear()

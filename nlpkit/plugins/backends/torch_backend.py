@@ -10,33 +10,28 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch.nn import functional
 from torch.optim.adamw import adamw
 from torch.utils.checkpoint import checkpoint
 
-from nlpkit.core.backend import Optimizer, Tensor
+from nlpkit.core.backend import Cache, Heads, Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.tokens import Array
+from nlpkit.core.tokens import Array, Tokens
+from nlpkit.plugins.backends import torch_cpu, torch_gpu
 from nlpkit.plugins.backends.attention import Group, Padding
-from nlpkit.plugins.backends.eager import EagerBackend
-from nlpkit.plugins.backends.host import keep_few_kernels
+from nlpkit.plugins.backends.eager import EagerBackend, EagerSettings
+from nlpkit.plugins.backends.host import keep_few_kernels, may_use_bf16
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "tanh": torch.tanh,
-}
-_FUSED_ACTIVATIONS = {
-    None: ("none", ""),
-    "gelu": ("gelu", "none"),
-    "gelu_tanh": ("gelu", "tanh"),
-    "relu": ("relu", ""),
-    "silu": ("swish", ""),
-    "tanh": ("tanh", ""),
-}
+
+class TorchSettings(EagerSettings):
+    flex_attention: bool = Field(
+        False, description="torch, on a GPU: attention with no padding. It has never run on one"
+    )
+    cuda_graphs: bool = Field(
+        False, description="torch, on a GPU: replay each decoding step. It has never run on one"
+    )
 
 
 class TorchAdamW(ClippedAdamW):
@@ -73,6 +68,7 @@ class TorchAdamW(ClippedAdamW):
 
 
 class TorchBackend(EagerBackend):
+    Settings = TorchSettings
     gpu_advice = "Check that nvidia-smi sees one, and that this is a CUDA build of torch."
     _dtypes: ClassVar = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -80,15 +76,26 @@ class TorchBackend(EagerBackend):
         super().__init__(device, precision, settings)
         keep_few_kernels()
         self._place = torch.device("cuda" if self.device == "gpu" else "cpu")
-        self._packs_weights = self.device == "cpu" and self._can_pack_weights()
+        self._ready_linear = self._choose_linear()
 
-    def _can_pack_weights(self) -> bool:
-        """These operations are private, and not every build or CPU has them in every precision."""
-        ones = torch.ones(2, 2)
-        try:
-            return bool((self._packed_linear(self.lower(ones), ones, None, None) == 2).all())
-        except (AttributeError, RuntimeError):
-            return False
+    def _choose_linear(self) -> Any:
+        kind = torch_cpu.Int8Linear if self.precision == "int8" else torch_cpu.PackedLinear
+        if self.device == "cpu" and torch_cpu.works(kind, self._dtype):
+            return kind
+        if self.precision == "int8":
+            raise NlpkitError("int8 needs a CPU with VNNI or AMX. Use --precision auto.")
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        paths = ["no padding in linear layers", "fused AdamW"]
+        paths += [self._ready_linear.about] if self._ready_linear else []
+        paths += ["fused attention" if self.device == "gpu" else "pooled dropout masks"]
+        return super().describe() | {
+            "version": torch.__version__,
+            "gpus": [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())],
+            "threads": torch.get_num_threads(),
+            "fast_paths": paths,
+        }
 
     def _has_gpu(self) -> bool:
         return bool(torch.cuda.is_available())
@@ -97,7 +104,8 @@ class TorchBackend(EagerBackend):
         if self.device == "gpu":
             return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         features = torch.cpu.get_capabilities()
-        return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+        has_bf16 = features.get("avx512_bf16") or features.get("amx_bf16")
+        return "bf16" if has_bf16 and may_use_bf16() else "fp32"
 
     def _cast(self, x: Tensor, dtype: Any) -> Tensor:
         return x.to(dtype)
@@ -172,23 +180,12 @@ class TorchBackend(EagerBackend):
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
     ) -> Tensor:
+        if self._ready_linear and not torch.is_grad_enabled():
+            ready = self._prepared("linear", self._ready_linear, weight, bias, self._dtype)
+            return ready(x, activation)
         bias = None if bias is None else self._lower_weight(bias)
-        if self._packs_weights and not torch.is_grad_enabled():
-            return self._packed_linear(self.lower(x), weight, bias, activation)
         y = functional.linear(self.lower(x), self._lower_weight(weight), bias)
-        return _ACTIVATIONS[activation](y) if activation else y
-
-    def _packed_linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
-    ) -> Tensor:
-        """oneDNN otherwise rearranges the weight on every call."""
-        packed = self._prepared(
-            weight,
-            "packed",
-            lambda: torch.ops.mkldnn._reorder_linear_weight(self.lower(weight), None),
-        )
-        name, algorithm = _FUSED_ACTIVATIONS[activation]
-        return torch.ops.mkldnn._linear_pointwise(x, packed, bias, name, [], algorithm)
+        return torch_cpu.ACTIVATIONS[activation](y)
 
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
         b = self.lower(b)
@@ -198,6 +195,28 @@ class TorchBackend(EagerBackend):
         if bias is None:
             return functional.rms_norm(x.float(), weight.shape, weight, eps)
         return functional.layer_norm(x.float(), weight.shape, weight, bias, eps)
+
+    def layers(self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any) -> Tensor:
+        step = partial(super().layers, layers, x, *plans)
+        if self.settings.cuda_graphs and self.device == "gpu" and isinstance(plans[0], list):
+            groups = [*plans[0], *plans[1:]]
+            if groups[0].cache and groups[0].cache.stores:
+                return torch_gpu.captured(step, x, groups)
+        return step()
+
+    def plan_attention(self, tokens: Tokens, heads: Heads, cache: Cache | None = None) -> Any:
+        padded = partial(super().plan_attention, tokens, heads, cache)
+        is_wanted = self.settings.flex_attention and self.device == "gpu"
+        if is_wanted and cache is None and heads.bias is None:
+            return torch_gpu.FlexPlan(self, tokens, heads, padded)
+        return padded()
+
+    def attention(self, qkv: Tensor, plan: Any, layer: int, dropout: float = 0.0) -> Tensor:
+        if isinstance(plan, torch_gpu.FlexPlan):
+            if self._rng is None or not dropout:
+                return plan.attend(qkv)
+            plan = plan.padded
+        return super().attention(qkv, plan, layer, dropout)
 
     def _padding(self, padded: Array, packed: Array, heads: int, parts: int) -> Padding:
         shape = (padded.shape[0], heads, padded.shape[1])

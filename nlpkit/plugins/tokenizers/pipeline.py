@@ -20,7 +20,7 @@ _SPECIAL_SPELLINGS = {
     "pad": ("[PAD]", "<pad>"),
     "unk": ("[UNK]", "<unk>"),
     "start": ("[CLS]", "<s>"),
-    "end": ("<|endoftext|>", "[SEP]", "</s>"),
+    "end": ("[SEP]", "</s>", "<|endoftext|>"),
     "mask": ("[MASK]", "<mask>", "<mask_2>", "<extra_id_0>", "▁<extra_id_0>"),
     "gap": ("<mask_1>",),
     "query": ("[ATTN]",),
@@ -97,7 +97,7 @@ class PipelineTokenizer(Tokenizer):
 
     def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
         self.pipeline.add_tokens(list(tokens))
-        names = ["[SEP]" if role == "end" else _SPECIAL_SPELLINGS[role][0] for role in roles]
+        names = [_SPECIAL_SPELLINGS[role][0] for role in roles]
         self.pipeline.add_special_tokens(names)
         self._find_special_tokens()
 
@@ -119,7 +119,7 @@ class PipelineTokenizer(Tokenizer):
             texts = [wordpiece_spelling(token, self.has_words) for token in entries.values()]
         else:
             # Decoding after another token reveals a piece's leading space.
-            anchor = next(i for i, token in entries.items() if len(token) == 1 and token.isalnum())
+            anchor = next(i for i, token in entries.items() if re.fullmatch("[0-9A-Za-z]", token))
             decoded = self.pipeline.decode_batch([[anchor, i] for i in entries])
             texts = ["" if "\ufffd" in text else text[1:] for text in decoded]
         for token_id, text in zip(entries, texts, strict=True):

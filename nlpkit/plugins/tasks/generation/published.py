@@ -46,7 +46,7 @@ def published_generator(checkpoint: Checkpoint, folder: Path, kinds: tuple[str, 
             settings["max_target_length"] = theirs["max_length"] - 1
     if "max_new_tokens" in theirs:
         settings["max_target_length"] = theirs["max_new_tokens"]
-    facts = {"published": True, "prefix": theirs.get("prefix", "")}
+    facts = {"published": True, "prefix": theirs.get("prefix", "").lstrip()}
     facts["banned_ids"] = theirs.get("suppress_tokens", [])
     return TaskState(facts=facts, trained=True, settings=settings)
 

@@ -19,8 +19,10 @@ from nlpkit.plugins.tasks.pretraining.base import PassageTask
 from nlpkit.plugins.tasks.pretraining.masking import Masker
 from nlpkit.plugins.tasks.pretraining.objectives import OBJECTIVES, Passage, Question
 from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, passages
+from nlpkit.plugins.tasks.sentences.pooling import pool
 
 _HELD_OUT_EVERY = 10
+_ON_THE_WHOLE = ("reordering", "distance", "discourse", "relevance")
 
 
 def _stages(value: Any) -> Any:
@@ -179,12 +181,15 @@ class ErniePretrain(PassageTask, EncodingTask):
         tokens = replace(tokens, segments=segments, tasks=task_ids.repeat(tokens.lengths))
         states = self.backbone.forward(tokens)
         found = defaultdict(list)
-        for start, asked in zip(tokens.starts, batch, strict=True):
+        # A backbone with few layers learns far sooner from these than from its start token.
+        means = pool(self.backend, states, tokens, ["mean"], skip=0)
+        for row, asked in enumerate(batch):
             for name, (places, labels) in asked.labels.items():
+                start = row if name in _ON_THE_WHOLE else tokens.starts[row]
                 found[name].append((start + places, labels, np.full(len(labels), 1 / len(labels))))
         for name, parts in found.items():
             places, labels, shares = map(np.concatenate, zip(*parts, strict=True))
-            own = self.backend.take(states, places)
+            own = self.backend.take(means if name in _ON_THE_WHOLE else states, places)
             logits = self.backbone.logits(own) if name == "masking" else self.linear(name, own)
             yield name, logits, labels, shares.astype(np.float32)
 
