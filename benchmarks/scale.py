@@ -67,7 +67,9 @@ def growth(_, folder):
     for rows, length in ((2000, 100), (20_000, 100), (2000, 1000)):
         texts = [f"{n}{text[n * 37 : n * 37 + length]}" for n in range(rows)]
         data, run = folder / "rows.jsonl", folder / f"run-{rows}-{length}"
-        data.write_text("".join(json.dumps({"text": t, "label": len(set(t)) % 2}) + "\n" for t in texts))
+        data.write_text(
+            "".join(json.dumps({"text": t, "label": len(set(t)) % 2}) + "\n" for t in texts)
+        )
         size = f"{rows:,} rows of {length:,} characters"
         common = ["classify", "--train", data, "--backbone", backbone]
         measure(f"check, {size}", "check", *common)
@@ -83,9 +85,16 @@ def pretraining(_, folder):
             corpus = folder / f"corpus{copies}.txt"
             corpus.write_text("".join(f"{n}{t}\n" for n in range(copies) for t in texts), "utf-8")
             flags = ["--backbone", backbone, "--max-steps", 5, "--out", folder / f"{task}{copies}"]
-            measure(f"{task}, {copies * len(texts):,} documents", "run", task, "--train", corpus, *flags)
+            measure(
+                f"{task}, {copies * len(texts):,} documents", "run", task, "--train", corpus, *flags
+            )
         steps = []
-        settings = {"backbone": "bert-base-chinese", "layers": 3, "max_steps": 9, "out": folder / task}
+        settings = {
+            "backbone": "bert-base-chinese",
+            "layers": 3,
+            "max_steps": 9,
+            "out": folder / task,
+        }
         nlpkit.run(task, texts[:20], on_step=steps.append, **settings)
         share = sum(s.preparing_seconds for s in steps[1:]) / sum(s.seconds for s in steps[1:])
         print(f"{task}: preparing examples is {share:.1%} of a step on 3 layers")
@@ -98,7 +107,10 @@ def gaps(_, folder):
 
     def theirs(own, kind, greedy, is_enough):
         def score(chosen):
-            sides = ([u for n, s in enumerate(own) if (n in chosen) == side for u in s] for side in (1, 0))
+            sides = (
+                [u for n, s in enumerate(own) if (n in chosen) == side for u in s]
+                for side in (1, 0)
+            )
             scorer = rouge.Rouge([kind], exclusive=False)
             return round(scorer.get_scores(*map(" ".join, sides))[0][kind]["f"], 6)
 
@@ -122,9 +134,17 @@ def gaps(_, folder):
         return min(theirs(own, "rouge-l", True, lambda a, b: size(a) > 0.25 * size(b)), key=size)
 
     for name, slow, fast in (
-        ("independent", by_rouge_1(False), lambda own: selections.independent(own, count(own), True)),
+        (
+            "independent",
+            by_rouge_1(False),
+            lambda own: selections.independent(own, count(own), True),
+        ),
         ("sequential", by_rouge_1(True), lambda own: selections.sequential(own, count(own), True)),
-        ("rouge-l", by_rouge_l, lambda own: selections.by_rouge_l(own, list(map(len, own)), 0.25, True)),
+        (
+            "rouge-l",
+            by_rouge_l,
+            lambda own: selections.by_rouge_l(own, list(map(len, own)), 0.25, True),
+        ),
     ):
         results, seconds = [], []
         for select in (slow, fast):
@@ -152,7 +172,9 @@ def serve(model, folder):
         async def client(waiting):
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
             for text in waiting:
-                body = json.dumps({"input": text} | ({"encoding_format": "base64"} if embeds else {}))
+                body = json.dumps(
+                    {"input": text} | ({"encoding_format": "base64"} if embeds else {})
+                )
                 writer.write(
                     f"POST {'/v1/embeddings' if embeds else '/predict'} HTTP/1.1\r\nHost: localhost\r\n"
                     f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
@@ -172,7 +194,9 @@ def serve(model, folder):
                 served = 2000 / (time.perf_counter() - started)
                 status = Path(f"/proc/{server.pid}/status").read_text()
                 megabytes = int(status.partition("VmRSS:")[2].split()[0]) / 1024
-                print(f"{start + 2000:6} requests {served:5.0f}/s, {served / rate:.0%} of offline, {megabytes:.0f} MB")
+                print(
+                    f"{start + 2000:6} requests {served:5.0f}/s, {served / rate:.0%} of offline, {megabytes:.0f} MB"
+                )
         finally:
             server.terminate()
 

@@ -16,15 +16,25 @@ from nlpkit.serving.app import ServerSettings
 NOTICE = "<!-- Written by docs/generate.py. Change the code, then run that. -->\n\n"
 METHODS = {
     "states": {"encoder": "as it is", "encoder-decoder": "its encoder", "decoder": "causal states"},
-    "source-to-target": {"encoder": "prefix mask", "encoder-decoder": "as it is", "decoder": "causal over both"},
-    "infilling": {"encoder": "query flow", "encoder-decoder": "query flow in the decoder", "decoder": "query flow"},
+    "source-to-target": {
+        "encoder": "prefix mask",
+        "encoder-decoder": "as it is",
+        "decoder": "causal over both",
+    },
+    "infilling": {
+        "encoder": "query flow",
+        "encoder-decoder": "query flow in the decoder",
+        "decoder": "query flow",
+    },
     "masking": {"encoder": "as it is"},
 }
 
 
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |\n" for line in lines)
+    return "".join(
+        f"| {' | '.join(cell.replace('|', '&#124;') for cell in line)} |\n" for line in lines
+    )
 
 
 def built_in(kind):
@@ -73,7 +83,9 @@ shape the model, such as `copy` and `loss`.
 
 
 def listed(values, without=()):
-    shown = {k: str(v).lower() if v is True else v for k, v in values.items() if v and k not in without}
+    shown = {
+        k: str(v).lower() if v is True else v for k, v in values.items() if v and k not in without
+    }
     return ", ".join(f"`{key}={value}`" for key, value in shown.items())
 
 
@@ -82,7 +94,13 @@ def pairings():
     for name, backbone in built_in("backbone").items():
         families[backbone.family].append(f"`{name}`")
     rows = [
-        [f"`{name}`", *(METHODS[task.needs][f] if task.needs in ABILITIES[f] else "refused" for f in families)]
+        [
+            f"`{name}`",
+            *(
+                METHODS[task.needs][f] if task.needs in ABILITIES[f] else "refused"
+                for f in families
+            ),
+        ]
         for name, task in built_in("task").items()
     ]
     header = ["Task", *(f"{family}: {', '.join(names)}" for family, names in families.items())]
@@ -103,17 +121,24 @@ def commands():
 
 def columns():
     rows = [
-        [f"`{name}`" * (not n), f"`{column.name}`" + " (optional)" * column.optional, ", ".join(column.aliases)]
+        [
+            f"`{name}`" * (not n),
+            f"`{column.name}`" + " (optional)" * column.optional,
+            ", ".join(column.aliases),
+        ]
         for name, task in built_in("task").items()
         for n, column in enumerate(task.columns)
     ]
-    return "# Column names\n\nThe headers by which each task [finds its columns](data.md#columns).\n\n" + table(
-        ["Task", "Column", "Also"], rows
+    return (
+        "# Column names\n\nThe headers by which each task [finds its columns](data.md#columns).\n\n"
+        + table(["Task", "Column", "Also"], rows)
     )
 
 
 def pages():
-    return {f"{page.__name__}.md": NOTICE + page() for page in (settings, pairings, commands, columns)}
+    return {
+        f"{page.__name__}.md": NOTICE + page() for page in (settings, pairings, commands, columns)
+    }
 
 
 if __name__ == "__main__":

@@ -210,7 +210,9 @@ def test_padding_in_groups_changes_nothing(backend, tiny_bert):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("model_type", ["bert", "t5", "gpt2"])
 @pytest.mark.parametrize("decoder", ["greedy", "beam"])
-def test_flex_attention_and_graphs_change_nothing(model_type, decoder, device, tmp_path, monkeypatch):
+def test_flex_attention_and_graphs_change_nothing(
+    model_type, decoder, device, tmp_path, monkeypatch
+):
     """On a CPU, a recording is the step itself, tied to the tensors that it first saw."""
     backend, recordings = make_backend("torch", device), []
     settings = {"decoder": decoder, "min_length": 9, "max_target_length": 20}
@@ -225,6 +227,10 @@ def test_flex_attention_and_graphs_change_nothing(model_type, decoder, device, t
 
     record = torch_gpu.record if device == "gpu" else lambda step: step
     monkeypatch.setattr(torch_gpu, "record", lambda step: recordings.append(step) or record(step))
-    backend.device, backend.settings.flex_attention, backend.settings.cuda_graphs = "gpu", True, True
+    backend.device, backend.settings.flex_attention, backend.settings.cuda_graphs = (
+        "gpu",
+        True,
+        True,
+    )
     assert results() == (pytest.approx(loss, rel=1e-4), outputs)
     assert 0 < len(recordings) < 10

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
+import numpy as np
+
 from nlpkit.core import settings
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
@@ -207,6 +209,13 @@ class Backend(ABC):
     @abstractmethod
     def cross_entropy(self, logits: Tensor, labels: Array) -> Tensor:
         """One float32 loss per row."""
+
+    def label_and_uniform_losses(self, logits: Tensor, labels: Array) -> tuple[Tensor, Tensor]:
+        """Each row's cross-entropy, and its mean over every label, for smoothing."""
+        logits, (rows, width) = self.float32(logits), logits.shape
+        losses = self.cross_entropy(logits, labels)
+        own = self.take(logits.reshape([-1, 1]), np.arange(rows) * width + labels).reshape([-1])
+        return losses, losses + own - self.sum(logits) / width
 
     @abstractmethod
     def log(self, x: Tensor) -> Tensor: ...

@@ -3,9 +3,9 @@
 import pickle
 import re
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import safetensors
 import safetensors.numpy
 
@@ -18,8 +18,17 @@ from nlpkit.engine.files import replacing, write_json
 from nlpkit.engine.paddle_pickle import read_paddle_file
 from nlpkit.engine.torch_pickle import read_torch_file
 
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    with safetensors.safe_open(path, "numpy") as file:
+        names = file.keys()
+        if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+            import_module("ml_dtypes")  # teaches NumPy bfloat16, and is slow to import
+        return {name: file.get_tensor(name) for name in names}
+
+
 _READERS = {
-    ".safetensors": safetensors.numpy.load_file,
+    ".safetensors": _read_safetensors,
     ".bin": read_torch_file,
     ".pdparams": read_paddle_file,
 }

@@ -3,10 +3,10 @@
 import io
 import zipfile
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
 
-import ml_dtypes  # noqa: F401 (teaches NumPy bfloat16)
 import numpy as np
 
 from nlpkit.core.pickles import DataUnpickler
@@ -51,6 +51,8 @@ class _Unpickler(DataUnpickler):
 
     def persistent_load(self, pid: Any) -> str:
         _, storage_type, key, *_ = pid
+        if storage_type == "BFloat16Storage":
+            import_module("ml_dtypes")  # teaches NumPy bfloat16, and is slow to import
         self.dtypes[key] = np.dtype(_DTYPES[storage_type])
         return str(key)
 

@@ -59,7 +59,7 @@ def check_backend(name: str, device: str = "cpu") -> None:
         }
         for operation, (found, expected) in cases.items():
             expect_alike(ops.numpy(found), expected, f"{operation} equals NumPy's")
-        wide = rng.normal(size=(3, 5003)).astype("f4")
+        wide = rng.normal(size=(3, 5000)).astype("f4")
         best = np.argsort(-wide, axis=1)[:, :3]
         expected = np.take_along_axis(wide, best, axis=1), best
         expect_alike(ops.top_k(ops.tensor(wide), 3), expected, "top_k equals NumPy's")

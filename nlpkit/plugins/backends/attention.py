@@ -75,7 +75,7 @@ class PlannedAttention(Backend):
         longest = positions[[tokens.lengths.argmax()]]
         if (positions == longest)[real].all():
             positions = longest
-        mask = self._biased(self._mask(sees, heads), heads, positions, positions)
+        mask = self._biased(self._mask(sees, heads, padded.shape[1]), heads, positions, positions)
         padding = self._padding(padded, np.flatnonzero(real), heads.count, 3)
         return Group(padding, heads.scale, mask)
 
@@ -85,11 +85,15 @@ class PlannedAttention(Backend):
         stripes = np.arange(len(slots) * heads.count).reshape(len(slots), heads.count, 1)
         cells = self.tensor((stripes * sees.shape[2] + slots[:, None, :]).ravel())
         mask = self._biased(
-            self._mask(sees, heads), heads, tokens.positions[padded], cache.positions
+            self._mask(sees, heads, padded.shape[1]),
+            heads,
+            tokens.positions[padded],
+            cache.positions,
         )
         return Group(self._padding(padded, packed, heads.count, 3), heads.scale, mask, cache, cells)
 
-    def _mask(self, sees: Array, heads: Heads) -> Tensor | None:
+    def _mask(self, sees: Array, heads: Heads, queries: int) -> Tensor | None:
+        """`sees` is [rows, 1 or queries, keys]."""
         if sees.all():
             return None
         return self.lower(self.tensor(np.where(sees[:, None], np.float32(0), np.float32(-np.inf))))
@@ -135,7 +139,7 @@ class PlannedAttention(Backend):
         if memory_lengths is not None:
             padded, real = grid(np.cumsum(memory_lengths) - memory_lengths, memory_lengths)
             memory = self._padding(padded, np.flatnonzero(real), heads.count, 2)
-            mask = self._mask(real[:, None, :], heads)
+            mask = self._mask(real[:, None, :], heads, 1)
         if cache is None:
             padded, real = grid(np.cumsum(lengths) - lengths, lengths)
             packed = np.flatnonzero(real)
@@ -162,7 +166,8 @@ class PlannedAttention(Backend):
     ) -> Tensor:
         queries = queries if group.scale == 1 else queries * group.scale
         scores = self.matmul(queries, keys, transpose_b=True)
-        scores = scores if group.mask is None else scores + group.mask
+        if group.mask is not None:
+            scores += group.mask
         return self.matmul(self.dropout(self.softmax(scores), dropout), values)
 
 

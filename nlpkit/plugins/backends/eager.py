@@ -5,7 +5,7 @@ import pickle
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from pydantic import Field
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
+from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends.attention import PlannedAttention
 from nlpkit.plugins.backends.host import reuse_freed_memory
 
@@ -169,3 +170,21 @@ class EagerBackend(PlannedAttention):
         for layer in layers:
             x = self._recomputed(partial(seeded, layer, self.draw_seed()), x)
         return x
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
+        rows, width = x.shape
+        block = _block_size(width) if self.device == "cpu" else 0
+        if 0 < 8 * k * block <= width:
+            # Maxima vectorise and selection doesn't, so select among the best blocks only.
+            blocks = x.reshape([-1, block])
+            chosen = np.sort(self.numpy(self.max(blocks).reshape([rows, -1]).topk(k)[1]))
+            best = self.take(blocks, chosen + np.arange(rows)[:, None] * (width // block))
+            values, places = map(self.numpy, best.reshape([rows, -1]).topk(k))
+            return values, np.take_along_axis(chosen, places // block, 1) * block + places % block
+        values, columns = x.topk(k)
+        return self.numpy(values), self.numpy(columns)
+
+
+@cache
+def _block_size(width: int) -> int:
+    return next((size for size in range(160, 15, -1) if width % size == 0), 0)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from functools import cache
 from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -22,6 +23,7 @@ def keep_few_kernels() -> None:
         os.environ.setdefault(variable, "64")
 
 
+@cache
 def cpu_description() -> str:
     path = Path("/proc/cpuinfo")
     return path.read_text() if path.exists() else ""
@@ -44,7 +46,8 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def may_use_bf16() -> bool:
-    """False if oneDNN is held to older instructions, where it would emulate bf16 slowly."""
+def has_bf16() -> bool:
+    """Whether the CPU has it, and oneDNN isn't held to older instructions. Emulation is slow."""
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "ALL")).upper()
-    return any(name in limit for name in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
+    allowed = any(name in limit for name in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
+    return allowed and not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu_description().split())

@@ -1,5 +1,6 @@
 """The paddle backend."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,18 +15,23 @@ from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends import paddle_cpu
 from nlpkit.plugins.backends.attention import Padding
 from nlpkit.plugins.backends.eager import EagerBackend
+from nlpkit.plugins.backends.host import has_bf16, thread_count
+from nlpkit.plugins.backends.paddle_inference import TILE_ROWS, PredictorLinear
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 from nlpkit.plugins.backends.paddle_import import paddle
 
 functional = paddle.nn.functional
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate=True),
     "relu": functional.relu,
     "silu": functional.silu,
     "tanh": paddle.tanh,
 }
+# A predictor takes 50 ms to make, and gains little on less than this.
+_PREDICTOR_WEIGHTS = 100_000
 
 
 class PaddleAdamW(ClippedAdamW):
@@ -61,11 +67,14 @@ class PaddleBackend(EagerBackend):
 
     def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
         super().__init__(device, precision, settings)
-        if self.device == "cpu" and self.precision != "fp32":
+        if self.precision not in (
+            ("fp32", self._fastest_precision()) if self.device == "cpu" else self._dtypes
+        ):
             raise NlpkitError(
-                f"Paddle can't compute in {self.precision} on a CPU. "
-                "Use --precision fp32, or --backend torch."
+                f"Paddle can't compute in {self.precision} on this {self.device.upper()}. "
+                "Use --precision auto, or --backend torch."
             )
+        self._uses_predictors = (self.device, self.precision) == ("cpu", "bf16")
         self._place = paddle.set_device(self.device)
 
     def _has_gpu(self) -> bool:
@@ -73,8 +82,26 @@ class PaddleBackend(EagerBackend):
 
     def _fastest_precision(self) -> str:
         if self.device == "cpu":
-            return "fp32"
+            return "bf16" if has_bf16() else "fp32"
         return "bf16" if paddle.device.cuda.get_device_capability()[0] >= 8 else "fp16"
+
+    def _float_precision(self) -> str:
+        """On a CPU, bf16 serves only the large linear layers, and only in predicting."""
+        return "fp32" if self.device == "cpu" else super()._float_precision()
+
+    def describe(self) -> dict[str, Any]:
+        paths = ["no padding in linear layers", "fused AdamW"]
+        if self.device == "cpu":
+            paths += ["pooled dropout masks", "gradients by matrix products"]
+            paths += ["MKL's AMD path"] * ("MKL_DEBUG_CPU_TYPE" in os.environ)
+            paths += ["Paddle Inference, to predict in bf16"] * self._uses_predictors
+        count = paddle.device.cuda.device_count() if self._has_gpu() else 0
+        return super().describe() | {
+            "version": paddle.__version__,
+            "gpus": [paddle.device.cuda.get_device_name(n) for n in range(count)],
+            "threads": thread_count(),
+            "fast_paths": paths,
+        }
 
     def _cast(self, x: Tensor, dtype: Any) -> Tensor:
         return x if x.dtype == dtype else x.astype(dtype)
@@ -143,12 +170,17 @@ class PaddleBackend(EagerBackend):
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
     ) -> Tensor:
+        activate, predicts = _ACTIVATIONS[activation], self._rng is None
+        is_large = x.shape[0] >= TILE_ROWS and math.prod(weight.shape) >= _PREDICTOR_WEIGHTS
+        if self._uses_predictors and predicts and is_large:
+            return self._prepared("linear", PredictorLinear, weight, bias, activate)(x)
         if bias is not None and self._trains_on_cpu:
-            y = paddle_cpu.Linear.apply(x, weight, bias)
-        else:
-            y = self.matmul(x, self._lower_weight(weight), transpose_b=True)
-            y = y if bias is None else y + self._lower_weight(bias)
-        return _ACTIVATIONS[activation](y) if activation else y
+            return activate(paddle_cpu.Linear.apply(x, weight, bias))
+        y = self.matmul(x, self._lower_weight(weight), transpose_b=True)
+        if bias is not None:
+            # Paddle adds like shapes far faster than it broadcasts.
+            y = y + self._lower_weight(bias).expand(y.shape)
+        return activate(y)
 
     @property
     def _trains_on_cpu(self) -> bool:
@@ -163,17 +195,19 @@ class PaddleBackend(EagerBackend):
         if bias is None:
             # A product with ones is Paddle's quick way to average on a CPU.
             mean_square = paddle.matmul(x * x, x.new_full([x.shape[1], 1], 1 / x.shape[1]))
-            return x * (mean_square + eps).rsqrt() * weight
+            return x * (mean_square + eps).rsqrt().expand(x.shape) * weight.expand(x.shape)
         if self._trains_on_cpu:
             return paddle_cpu.LayerNorm.apply(x, weight, bias, eps)
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
-    def _mask(self, sees: Array, heads: Heads) -> Tensor | None:
+    def _mask(self, sees: Array, heads: Heads, queries: int) -> Tensor | None:
         if self.device != "cpu" or sees.all():
-            return super()._mask(sees, heads)
-        # On the CPU, broadcasting over heads costs more than the attention's matmuls.
-        mask = np.where(sees[:, None], np.float32(0), np.float32(-np.inf))
-        return self.tensor(mask.repeat(heads.count, axis=1))
+            return super()._mask(sees, heads, queries)
+        # On the CPU, broadcasting in each layer costs more than the attention's matmuls.
+        shape = [len(sees), heads.count, queries, sees.shape[2]]
+        return self.tensor(np.where(sees[:, None], np.float32(0), np.float32(-np.inf))).expand(
+            shape
+        )
 
     # Paddle's transpose is slow on the CPU, so one lookup both pads and moves the heads.
     def _padding(self, padded: Array, packed: Array, heads: int, parts: int) -> Padding:
@@ -221,10 +255,6 @@ class PaddleBackend(EagerBackend):
 
     def max(self, x: Tensor, axis: int = -1) -> Tensor:
         return x.amax(axis)
-
-    def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
-        values, columns = x.topk(k)
-        return self.numpy(values), self.numpy(columns)
 
 
 def _paddle_variables(rank: int, world: int) -> dict[str, str]:

@@ -15,7 +15,7 @@ class Linear(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         context.save_for_backward(x, weight)
-        return paddle.matmul(x, weight, transpose_y=True).add_(bias)
+        return paddle.matmul(x, weight, transpose_y=True).add_(bias.expand([x.shape[0], -1]))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:

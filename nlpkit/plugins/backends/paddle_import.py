@@ -9,6 +9,8 @@ from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type, thread_c
 if _cpu_type := mkl_cpu_type(cpu_description()):
     os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _cpu_type)
 
+os.environ.setdefault("GLOG_minloglevel", "2")  # errors only
+
 # Importing Paddle warns about any OMP_NUM_THREADS but 1, then sets it for the whole process.
 _threads = thread_count()
 _users_setting = os.environ.pop("OMP_NUM_THREADS", None)

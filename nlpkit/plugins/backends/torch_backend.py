@@ -13,7 +13,6 @@ import torch
 from pydantic import Field
 from torch.nn import functional
 from torch.optim.adamw import adamw
-from torch.utils.checkpoint import checkpoint
 
 from nlpkit.core.backend import Cache, Heads, Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
@@ -21,7 +20,7 @@ from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.backends import torch_cpu, torch_gpu
 from nlpkit.plugins.backends.attention import Group, Padding
 from nlpkit.plugins.backends.eager import EagerBackend, EagerSettings
-from nlpkit.plugins.backends.host import keep_few_kernels, may_use_bf16
+from nlpkit.plugins.backends.host import has_bf16, keep_few_kernels
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 
 
@@ -67,6 +66,30 @@ class TorchAdamW(ClippedAdamW):
                 )
 
 
+class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
+    """Keeps the probabilities, and turns them into the gradient where they lie."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        logs = logits.log_softmax(-1, dtype=torch.float32)
+        losses = -logs.gather(1, labels)[:, 0], -logs.mean(1)
+        if context.needs_input_grad[0]:
+            # Below this the exponential is a denormal number, which is very slow on a CPU.
+            context.kept = logs.clamp_(min=-60).exp_(), labels, logits.dtype
+        context.set_materialize_grads(False)
+        return losses
+
+    @staticmethod
+    def backward(context: Any, label: Tensor | None, uniform: Tensor | None) -> tuple[Tensor, None]:
+        gradient, labels, dtype = context.kept
+        del context.kept
+        label = gradient.new_zeros(len(gradient)) if label is None else label
+        gradient.mul_((label if uniform is None else label + uniform)[:, None])
+        if uniform is not None:
+            gradient.sub_(uniform[:, None] / gradient.shape[1])
+        return gradient.scatter_add_(1, labels, -label[:, None]).to(dtype), None
+
+
 class TorchBackend(EagerBackend):
     Settings = TorchSettings
     gpu_advice = "Check that nvidia-smi sees one, and that this is a CUDA build of torch."
@@ -103,9 +126,7 @@ class TorchBackend(EagerBackend):
     def _fastest_precision(self) -> str:
         if self.device == "gpu":
             return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-        features = torch.cpu.get_capabilities()
-        has_bf16 = features.get("avx512_bf16") or features.get("amx_bf16")
-        return "bf16" if has_bf16 and may_use_bf16() else "fp32"
+        return "bf16" if has_bf16() else "fp32"
 
     def _cast(self, x: Tensor, dtype: Any) -> Tensor:
         return x.to(dtype)
@@ -121,6 +142,8 @@ class TorchBackend(EagerBackend):
         return functional.dropout(x, rate)
 
     def _recomputed(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        from torch.utils.checkpoint import checkpoint  # slow to import
+
         return checkpoint(function, x, use_reentrant=False)
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -191,10 +214,24 @@ class TorchBackend(EagerBackend):
         b = self.lower(b)
         return self.lower(a) @ (b.mT if transpose_b else b)
 
+    def add_linear(
+        self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, dropout: float
+    ) -> Tensor:
+        if torch.is_grad_enabled():
+            return super().add_linear(residual, x, weight, bias, dropout)
+        y = self.linear(x, weight, bias)
+        return y.to(torch.promote_types(y.dtype, residual.dtype)).add_(residual)
+
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         if bias is None:
             return functional.rms_norm(x.float(), weight.shape, weight, eps)
-        return functional.layer_norm(x.float(), weight.shape, weight, bias, eps)
+        # In predicting, a post-LN stream stays in bf16. The kernel's own sums are float32.
+        stays_low = (
+            self.device == "cpu" and self.precision == "bf16" and not torch.is_grad_enabled()
+        )
+        return functional.layer_norm(
+            self.lower(x) if stays_low else x.float(), weight.shape, weight, bias, eps
+        )
 
     def layers(self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any) -> Tensor:
         step = partial(super().layers, layers, x, *plans)
@@ -253,7 +290,11 @@ class TorchBackend(EagerBackend):
         return x.log_softmax(-1, dtype=torch.float32)
 
     def cross_entropy(self, logits: Tensor, labels: Array) -> Tensor:
-        return functional.cross_entropy(logits.float(), self.tensor(labels), reduction="none")
+        return self.label_and_uniform_losses(logits, labels)[0]
+
+    def label_and_uniform_losses(self, logits: Tensor, labels: Array) -> tuple[Tensor, Tensor]:
+        label, uniform = _CrossEntropy.apply(logits, self.tensor(labels)[:, None])
+        return label, uniform
 
     def log(self, x: Tensor) -> Tensor:
         return x.log()
@@ -266,7 +307,3 @@ class TorchBackend(EagerBackend):
 
     def max(self, x: Tensor, axis: int = -1) -> Tensor:
         return x.amax(axis)
-
-    def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
-        values, columns = x.topk(k)
-        return self.numpy(values), self.numpy(columns)

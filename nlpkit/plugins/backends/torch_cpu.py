@@ -58,13 +58,15 @@ class Int8Linear:
         self._weight = torch.ops.onednn.qlinear_prepack(whole, None)
         self._zeros = torch.zeros(len(weight), dtype=torch.int64)
         self._bias = None if bias is None else bias.detach()
+        self._rounder = torch.full(weight.shape[1:], 1.5 * 2**23 + 128)
         self._multiply = torch.ops.onednn.qlinear_pointwise.default
 
     def __call__(self, x: Tensor, activation: str | None) -> Tensor:
         x = x.float()
-        scales = x.abs().amax(1, keepdim=True).clamp_(min=1e-12).div_(127)
-        # oneDNN is fast only for unsigned inputs, and flipping the top bit adds 128.
-        whole = x.div(scales).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
+        scales = torch.maximum(x.amax(1, True), -x.amin(1, True)).clamp_(min=1e-12).div_(127)
+        # Adding this rounds a float, and leaves 128 + the result in its lowest byte.
+        shifted = torch.addcmul(self._rounder, x, scales.reciprocal())
+        whole = shifted.view(torch.int32).to(torch.uint8)
         weights = self._weight, self._scales, self._zeros
         y = self._multiply(whole, 1.0, 128, *weights, None, 1.0, 0, torch.float32, "none", [], "")
         y = y.mul_(scales) if self._bias is None else torch.addcmul(self._bias, y, scales, out=y)

@@ -18,7 +18,9 @@ _STEPS_BEFORE_CAPTURE = 2
 class FlexPlan:
     """Attention straight over the packed tokens, skipping the blocks that no query sees."""
 
-    def __init__(self, ops: Backend, tokens: Tokens, heads: Heads, padded: Callable[[], Any]) -> None:
+    def __init__(
+        self, ops: Backend, tokens: Tokens, heads: Heads, padded: Callable[[], Any]
+    ) -> None:
         self._ops, self._tokens, self._heads, self._padded = ops, tokens, heads, padded
 
     @cached_property
@@ -29,7 +31,9 @@ class FlexPlan:
     @cached_property
     def _blocks(self) -> Any:
         tokens, count = self._tokens, len(self._tokens.ids)
-        owners, levels, reaches = map(self._ops.tensor, (tokens.owners, tokens.levels, tokens.reaches))
+        owners, levels, reaches = map(
+            self._ops.tensor, (tokens.owners, tokens.levels, tokens.reaches)
+        )
 
         def sees(_batch: Tensor, _head: Tensor, i: Tensor, j: Tensor) -> Tensor:
             return (owners[i] == owners[j]) & ((levels[j] <= reaches[i]) | (i == j))
@@ -49,7 +53,9 @@ def _flex(compiled: bool) -> tuple[Any, Any]:
 
     if not compiled:
         return create_block_mask, flex_attention
-    return torch.compile(create_block_mask, dynamic=True), torch.compile(flex_attention, dynamic=True)
+    return torch.compile(create_block_mask, dynamic=True), torch.compile(
+        flex_attention, dynamic=True
+    )
 
 
 def record(step: Callable[[], Tensor]) -> Callable[[], Tensor]:

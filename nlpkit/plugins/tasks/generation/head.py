@@ -19,19 +19,16 @@ def token_losses(
 ) -> Tensor:
     """One loss per label."""
     ops = backbone.backend
-    logits = ops.float32(backbone.logits(states))
-    losses = vocabulary_losses = ops.cross_entropy(logits, labels)
+    logits, uniform = backbone.logits(states), 0
+    if smoothing:
+        losses, uniform = ops.label_and_uniform_losses(logits, labels)
+    else:
+        losses = ops.cross_entropy(logits, labels)
     if pointing is not None:
         is_label = (pointing.sources == labels[:, None]).astype(np.float32)
         copied = ops.sum(pointing.weights * ops.tensor(is_label))
         generated = _generating(backbone, pointing.weights).reshape([-1]) * ops.exp(-losses)
         losses = -ops.log(copied + generated + _TINY)
-    if not smoothing:
-        return losses
-    # The mean over the vocabulary of -log p is the label's loss + its logit - the mean logit.
-    count, vocabulary = logits.shape
-    label_logits = ops.take(logits.reshape([-1, 1]), np.arange(count) * vocabulary + labels)
-    uniform = vocabulary_losses + label_logits.reshape([-1]) - ops.sum(logits) / vocabulary
     return losses * (1 - smoothing) + uniform * smoothing
 
 
