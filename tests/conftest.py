@@ -1,4 +1,5 @@
 import logging
+import os
 import random
 from importlib.util import find_spec
 
@@ -7,6 +8,9 @@ from hypothesis import settings
 from support import CHARACTERS, make_backend, save_tiny_bert
 
 import nlpkit
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # or the processes' threads would wait on each other
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")

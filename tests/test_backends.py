@@ -4,14 +4,14 @@ import sys
 
 import numpy as np
 import pytest
-from support import log_softmax, make_backend, make_task, tiny_for
+from support import in_new_process, log_softmax, make_backend, make_task, tiny_for
 
 from nlpkit import NlpkitError
 from nlpkit.core.backend import Heads
 from nlpkit.core.tokens import Tokens
 from nlpkit.engine.settings import TrainingSettings
 from nlpkit.engine.training import Trainer, batches, learning_rate
-from nlpkit.plugins.backends.host import mkl_cpu_type
+from nlpkit.plugins.backends.host import cpu_description, has_bf16, mkl_cpu_type
 
 ROWS = [
     ("加微信领红包", "加微信"),
@@ -117,8 +117,8 @@ def test_accumulation_changes_nothing(backend, tiny_bert):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_follows_fp32(backend_name, device, precision, tiny_bert):
-    if (backend_name, device) == ("paddle", "cpu"):
-        with pytest.raises(NlpkitError, match="--precision fp32"):
+    if (backend_name, device) == ("paddle", "cpu") and (precision == "fp16" or not has_bf16()):
+        with pytest.raises(NlpkitError, match="--precision auto"):
             make_backend(backend_name, device, precision)
         return
     exact, mixed = (
@@ -234,3 +234,52 @@ def test_flex_attention_and_graphs_change_nothing(
     )
     assert results() == (pytest.approx(loss, rel=1e-4), outputs)
     assert 0 < len(recordings) < 10
+
+
+@pytest.mark.parametrize("activation", [None, "gelu", "relu"])
+@pytest.mark.parametrize(("name", "precision"), [("torch", "int8"), ("paddle", "bf16")])
+def test_reduced_linear_layers_are_close_and_keep_rows_apart(name, precision, activation):
+    """torch's int8 operations are private. This fails if they change or go away."""
+    if not (has_bf16() if name == "paddle" else "avx512_vnni" in cpu_description()):
+        pytest.skip(f"this CPU has no {precision}")
+    rng = np.random.default_rng(0)
+    x, weight, bias = (
+        rng.normal(size=shape).astype("f4") for shape in ((300, 400), (300, 400), 300)
+    )
+    x[0], x[1] = 1000 * x[0], 0
+    results = []
+    for backend in (make_backend(name), make_backend(name, precision=precision)):
+        with backend.inference():
+            results.append(
+                backend.numpy(backend.linear(*map(backend.tensor, (x, weight, bias)), activation))
+            )
+    errors = np.linalg.norm(results[1] - results[0], axis=1) / np.linalg.norm(results[0], axis=1)
+    assert 1e-4 < errors.max() < 0.03
+
+
+@pytest.mark.parametrize("instructions", ["AVX512_CORE", "AVX2"])
+def test_older_cpus_get_fp32_and_the_same_outputs(instructions, backend_name, copiers):
+    older = {
+        "ONEDNN_MAX_CPU_ISA": instructions,
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_DEBUG_CPU_TYPE": "5",
+    }
+    command = ["predict", copiers["unilm-sms"], "公司中标金额", "--backend", backend_name]
+    shown = "import nlpkit.core.registry as r; print(r.registry().load('backend', sys.argv[-1])('cpu').precision)"
+    done = in_new_process(*command, after=f"exec({shown!r})", **older)
+    assert done.stdout == "公司中标金额\nfp32\n"
+    if backend_name == "torch":
+        done = in_new_process(*command, "--precision", "int8", **older)
+        assert done.stdout == "公司中标金额\n" or "int8 needs a CPU with VNNI" in done.stderr
+
+
+def test_the_fused_losses_have_the_gradients_of_their_formulas(backend):
+    rng = np.random.default_rng(0)
+    x, labels = rng.normal(size=(4, 9)).astype("f4") * 40, np.array([0, 8, 3, 3])
+    logits = backend.parameter(x)
+    with backend.training(0):
+        label, uniform = backend.label_and_uniform_losses(logits, labels)
+        backend.sum(label * 0.7 + uniform * 0.2).backward()
+    np.testing.assert_allclose(backend.numpy(uniform), -log_softmax(x).mean(1), rtol=1e-5)
+    expected = 0.9 * np.exp(log_softmax(x)) - 0.7 * np.eye(9)[labels] - 0.2 / 9
+    np.testing.assert_allclose(backend.numpy(logits.grad), expected, atol=1e-5)

@@ -16,9 +16,9 @@ from nlpkit.plugins.backends import paddle_cpu
 from nlpkit.plugins.backends.attention import Padding
 from nlpkit.plugins.backends.eager import EagerBackend
 from nlpkit.plugins.backends.host import has_bf16, thread_count
-from nlpkit.plugins.backends.paddle_inference import TILE_ROWS, PredictorLinear
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 from nlpkit.plugins.backends.paddle_import import paddle
+from nlpkit.plugins.backends.paddle_inference import TILE_ROWS, PredictorLinear
 
 functional = paddle.nn.functional
 

@@ -7,8 +7,9 @@ from nlpkit.core.tokens import Array
 from nlpkit.plugins.decoders.greedy import Drafter, Greedy
 
 # What a pass costs before any token, in tokens: reading the weights, and starting each operation.
-_FIXED_COST = {"cpu": 56, "gpu": 2000}
-_DRAFT_LENGTHS = np.array([0, 1, 2, 3, 5, 7, 11, 15, 23, 31])
+_FIXED_COST = {"cpu": 40, "gpu": 2000}
+# Few, as a backend makes its kernels again for each new shape.
+_DRAFT_LENGTHS = np.array([0, 1, 2, 3, 7, 15, 23])
 _LONGEST_MATCH = 4
 
 
@@ -33,14 +34,18 @@ class SourceDrafter(Drafter):
         # With no room for drafts, a few rows still show how good they would be.
         rows = len(owners) if length else min(2, len(owners))
         drafts = np.full((rows, max(1, length)), self._step.end_id)
+        longest = 0
         for draft, output, owner in zip(drafts, outputs, owners, strict=False):
             self._cursors[owner] = len(output), self._place(output, owner)
             guesses = self._guesses[owner]
             place = self._place(np.concatenate([output, guesses]), owner)
             tokens = [*guesses, *self._sources[owner][place : place + len(draft)]][: len(draft)]
             draft[: len(tokens)] = tokens
+            longest = max(longest, len(tokens))
         self._unchecked = None if length else drafts[:, 0]
-        return drafts if length else super().draft(outputs, owners)
+        if not length:
+            return super().draft(outputs, owners)
+        return drafts[:, : _DRAFT_LENGTHS[np.searchsorted(_DRAFT_LENGTHS, longest)]]
 
     def _best_length(self, rows: int) -> int:
         gains = np.cumsum((self._hits / self._tries) ** np.arange(_DRAFT_LENGTHS[-1] + 1))

@@ -39,7 +39,6 @@ class UnilmSms(GeneratingTask):
         Column("restored", ("right_data", "target", "tgt", "output", "还原", "正确")),
     )
     metrics = ("bleu", "rouge", "exact-match", "cer")
-    decoder_name = "speculative"
     output_kind = "rewrite"
 
     @classmethod

@@ -56,7 +56,7 @@ class GeneratingTask(Task):
     Settings: ClassVar[type[Settings]] = GeneratingSettings
     needs = "source-to-target"
     tokenizer_name = "lossless"
-    decoder_name: ClassVar[str | None] = "greedy"
+    decoder_name: ClassVar[str | None] = "speculative"
     most_dev_rows = 200
     baseline_name = "copy the source"
     output_kind = "text"
