@@ -91,7 +91,8 @@ import torch, transformers
 class States(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.bert = transformers.AutoModel.from_pretrained({case["model"]!r}, attn_implementation="eager")
+        load = transformers.AutoModel.from_pretrained
+        self.bert = load({case["model"]!r}, attn_implementation="eager")
     def forward(self, ids, mask):
         return self.bert(ids, (1.0 - mask[:, None, None, :].float()) * -1e4)[0]
 axes = {{name: {{0: "rows", 1: "tokens"}} for name in ("ids", "mask", "states")}}
@@ -139,8 +140,9 @@ def converted(case):
 import types, ctranslate2.converters as converters
 from ctranslate2.converters import transformers as loaders
 converter = converters.TransformersConverter({case["model"]!r})
-names = dict(bos_token="0", pad_token="0", eos_token="1", unk_token="2", cls_token="0", sep_token="1")
-converter.load_tokenizer = lambda *_, **__: types.SimpleNamespace(**names, convert_ids_to_tokens=str)
+ids = dict(bos="0", pad="0", eos="1", unk="2", cls="0", sep="1")
+names = dict(((role + "_token", i) for role, i in ids.items()), convert_ids_to_tokens=str)
+converter.load_tokenizer = lambda *_, **__: types.SimpleNamespace(**names)
 for loader in loaders._MODEL_LOADERS.values():
     loader.get_vocabulary = lambda model, _: [str(n) for n in range(model.config.vocab_size)]
 converter.convert({str(path)!r}, quantization="int8")
@@ -222,7 +224,7 @@ def uncached_unilm(case):
 
 
 def torch_train(case):
-    """Mixed precision and fused AdamW. BERT's logits are computed only where a token is predicted."""
+    """Mixed precision, fused AdamW, and BERT's logits only where a token is predicted."""
     import torch
     import transformers
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+from rapidfuzz.distance import Prefix
 from works import WORKS
 
 from nlpkit.plugins.backends.host import thread_count
@@ -80,7 +81,7 @@ def agreement(found, expected):
             v / np.linalg.norm(v, axis=1, keepdims=True) for v in (found, expected[: len(found)])
         )
         return f"cosine {(a * b).sum(axis=1).mean():.4f}"
-    shared = sum(len(os.path.commonprefix(pair)) for pair in zip(found, expected, strict=False))
+    shared = sum(map(Prefix.similarity, found, expected))
     return f"{shared / sum(map(len, expected[: len(found)])):.0%} before a difference"
 
 
@@ -121,9 +122,7 @@ def race(title, work, arguments, scratch):
         ran = [contender for contender in contenders if not contender.failure]
         best = max((c.rate for c in ran if not c.name.startswith("nlpkit")), default=np.nan)
         reference = next((c.outputs for c in ran if c.name == "nlpkit fp32"), ran[0].outputs)
-    print(
-        f"\n{title}\n{'':38}{'per second':>11}{'× best peer':>12}{'peak MB':>9}{'of limit':>9}  against fp32"
-    )
+    print(f"\n{title}\n{'':38} per second × best peer  peak MB of limit  against fp32")
     for own in contenders:
         if own.failure:
             print(f"{own.name:38} did not run: {own.failure[:200]}")

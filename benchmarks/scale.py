@@ -37,7 +37,8 @@ def documents():
 def measure(title, *command):
     # Through a small process, as a child's peak starts from its parent's.
     code = (
-        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, capture_output=True);"
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], check=True, capture_output=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)"
     )
     started, arguments = time.perf_counter(), [sys.executable, "-m", "nlpkit", *map(str, command)]
@@ -175,10 +176,10 @@ def serve(model, folder):
                 body = json.dumps(
                     {"input": text} | ({"encoding_format": "base64"} if embeds else {})
                 )
-                writer.write(
-                    f"POST {'/v1/embeddings' if embeds else '/predict'} HTTP/1.1\r\nHost: localhost\r\n"
-                    f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-                )
+                path = "/v1/embeddings" if embeds else "/predict"
+                headers = f"Content-Type: application/json\r\nContent-Length: {len(body)}"
+                request = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n\r\n{body}"
+                writer.write(request.encode())
                 head = await reader.readuntil(b"\r\n\r\n")
                 assert b" 200 " in head
                 await reader.readexactly(int(head.partition(b"content-length: ")[2].split()[0]))
@@ -195,7 +196,8 @@ def serve(model, folder):
                 status = Path(f"/proc/{server.pid}/status").read_text()
                 megabytes = int(status.partition("VmRSS:")[2].split()[0]) / 1024
                 print(
-                    f"{start + 2000:6} requests {served:5.0f}/s, {served / rate:.0%} of offline, {megabytes:.0f} MB"
+                    f"{start + 2000:6} requests {served:5.0f}/s, "
+                    f"{served / rate:.0%} of offline, {megabytes:.0f} MB"
                 )
         finally:
             server.terminate()

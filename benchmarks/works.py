@@ -104,7 +104,7 @@ def random_randeng(folder):
 
 def generate(arguments, scratch, name, folder, texts, most_in, out):
     tokenizer, config = ours.tokenizer(folder), json.loads((folder / "config.json").read_text())
-    sources = [ids[: most_in - 1] + [tokenizer.special["end"]] for ids in tokenizer.encode(texts)]
+    sources = [[*ids[: most_in - 1], tokenizer.special["end"]] for ids in tokenizer.encode(texts)]
     width, layers = config["d_model"], config.get("num_layers") or config["encoder_layers"]
     for beams in (1, 4):
         case = {"model": str(folder), "texts": texts, "sources": sources, "beams": beams}
@@ -228,7 +228,8 @@ def start(arguments, scratch):
     folder, ours = find_model(BERT), [sys.executable, "-m", "nlpkit"]
     (scratch / "one.txt").write_text("今天天气很好\n", "utf-8")
     theirs = (
-        "import torch; from transformers import AutoModel, AutoTokenizer; torch.set_grad_enabled(False);"
+        "import torch; from transformers import AutoModel, AutoTokenizer;"
+        "torch.set_grad_enabled(False);"
         f"AutoModel.from_pretrained('{folder}')(**AutoTokenizer.from_pretrained('{folder}')"
         "('今天天气很好', return_tensors='pt'))"
     )

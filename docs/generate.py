@@ -56,8 +56,8 @@ def settings():
     text = """# Settings
 
 Settings are one flat table. Flags win over `--set KEY=VALUE`, which wins over `--config FILE.toml`,
-which wins over the task's defaults. An unknown key is an error. In Python they are keyword arguments.
-`nlpkit run TASK --help` lists a task's.
+which wins over the task's defaults. An unknown key is an error. In Python they are keyword
+arguments. `nlpkit run TASK --help` lists a task's.
 
 A run folder keeps its settings. Loading it can change all but those of training, and those that
 shape the model, such as `copy` and `loss`.
@@ -105,8 +105,9 @@ def pairings():
     ]
     header = ["Task", *(f"{family}: {', '.join(names)}" for family, names in families.items())]
     return (
-        "# Pairings\n\nHow each task runs on each family of [backbones](models.md). The tests train every "
-        "cell on both\nbackends, on tiny models. A refusal comes before any weights are loaded.\n\n"
+        "# Pairings\n\nHow each task runs on each family of [backbones](models.md). "
+        "The tests train every cell on both\nbackends, on tiny models. "
+        "A refusal comes before any weights are loaded.\n\n"
     ) + table(header, rows)
 
 

@@ -265,7 +265,8 @@ def test_older_cpus_get_fp32_and_the_same_outputs(instructions, backend_name, co
         "MKL_DEBUG_CPU_TYPE": "5",
     }
     command = ["predict", copiers["unilm-sms"], "公司中标金额", "--backend", backend_name]
-    shown = "import nlpkit.core.registry as r; print(r.registry().load('backend', sys.argv[-1])('cpu').precision)"
+    shown = "from nlpkit.core.registry import registry; "
+    shown += "print(registry().load('backend', sys.argv[-1])('cpu').precision)"
     done = in_new_process(*command, after=f"exec({shown!r})", **older)
     assert done.stdout == "公司中标金额\nfp32\n"
     if backend_name == "torch":

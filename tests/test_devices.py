@@ -34,6 +34,8 @@ def losses(folder):
 def test_two_processes_reach_the_loss_of_one(
     task, settings, backend_name, device, backend, tmp_path
 ):
+    if device == "gpu" and len(backend.describe()["gpus"]) < 2:
+        pytest.skip("NCCL needs a GPU for each process")
     rows = demo_rows(task, 29)
     # The last batch of each epoch has one example, so one process has none.
     data = rows[:17], rows[17:24], rows[24:]

@@ -98,3 +98,11 @@ def test_what_a_peer_cannot_express_is_refused(task, model_type, settings, mend,
     with pytest.raises(NlpkitError, match=mend):
         nlpkit.export(model.folder, "transformers")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["backbone", "run"]
+
+
+def test_a_published_language_model_stays_one(tmp_path):
+    source = tiny_for(tmp_path / "gpt2", "gpt2", [], architectures=["GPT2LMHeadModel"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(nlpkit.export(source, "transformers"))
+    task, text = nlpkit.load(source).task, "a [SEP] b"
+    assert [tokenizer(text).input_ids] == task.enclosed(task.tokenizer.encode([text]))
+    assert tokenizer.model_max_length == task.max_length == 128

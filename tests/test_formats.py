@@ -18,8 +18,10 @@ from support import demo_rows, invoke, real_data
 import nlpkit
 from nlpkit import NlpkitError
 from nlpkit.core.registry import registry
+from nlpkit.core.task import Column
 from nlpkit.engine import limits
-from nlpkit.engine.data import labelled_dataset, labelled_rows
+from nlpkit.engine.data import input_dataset, labelled_dataset, labelled_rows
+from nlpkit.engine.model import TEXT
 from nlpkit.engine.outputs import write_records
 from nlpkit.plugins.tasks.unilm_sms import UnilmSms
 
@@ -240,3 +242,55 @@ def test_run_prints_the_findings(tiny_bert, tmp_path, caplog):
     rows = [row[::-1] for row in demo_rows("pegasus", 20)]
     nlpkit.run("pegasus", rows, backbone=tiny_bert, max_steps=1, max_length=32, out=tmp_path)
     assert "look swapped" in caplog.text
+
+
+def inputs(path):
+    return [text for (text,) in input_dataset(path, [TEXT], [Column("label")], None).rows()]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "新闻标题汇总\n标题\n股价上涨\n\n球队夺冠\n\n", ["股价上涨", "", "球队夺冠"]),
+        ("a.csv", "数据导出,2024-01-01\ntext,id\n甲,1\ntext,id\n乙,2\n", ["甲", "乙"]),
+        ("a.csv", "Thank you\nWhere is my order?\n", ["Thank you", "Where is my order?"]),
+        ("a.tsv", 'text\n"he said ""hi"""\n"two\nlines"\n', ['he said "hi"', "two\nlines"]),
+        ("a.tsv", "id\ttext\n" + "1\ta\n" * 600 + '2\t"a ""b"""\n', ["a"] * 600 + ['a "b"']),
+        ("a.json", '[["text", "title"], ["甲", "乙"]]', ["甲"]),
+    ],
+    ids=range(6),
+)
+def test_inputs_as_people_save_them(name, content, expected, tmp_path):
+    (tmp_path / name).write_text(content, "utf-8")
+    assert inputs(tmp_path / name) == expected
+
+
+def test_a_blank_cell_in_a_workbooks_only_column_is_an_input(tmp_path):
+    workbook(tmp_path / "a.xlsx", [["text"], ["甲"], [], ["乙"]])
+    assert inputs(tmp_path / "a.xlsx") == ["甲", "", "乙"]
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "message"),
+    [
+        ("text\nI don’t like cafés\n", "cp1252", "Save it as UTF-8"),
+        ("text\n今天天氣很好，我們一起去公園散步。\n", "big5", "Save it as UTF-8"),
+        ("text\nhello\n", "utf-16-le", "Save it as UTF-8"),
+        (
+            "Hello, how are you?\nFine, thanks.\nWell, ok then.\n",
+            "utf-8",
+            "isn't clear which columns",
+        ),
+    ],
+)
+def test_what_would_be_misread_is_refused(content, encoding, message, tmp_path):
+    (tmp_path / "a.csv").write_text(content, encoding)
+    with pytest.raises(NlpkitError, match=message):
+        inputs(tmp_path / "a.csv")
+
+
+def test_a_gap_in_a_column_of_numbers_is_no_label():
+    classify = registry().load("task", "classify")
+    assert labelled_rows([("甲", 1.0), ("乙", 1)], classify) == [("甲", "1"), ("乙", "1")]
+    with pytest.raises(NlpkitError, match="row 2: the label is missing"):
+        labelled_rows([("甲", 1.0), ("乙", float("nan"))], classify)

@@ -101,7 +101,9 @@ def test_a_finished_run_is_replaced_only_when_asked(run):
     (first.path / "mine.txt").write_text("notes")
     with pytest.raises(NlpkitError, match="--overwrite"):
         run(tokenizer="pretrained")
-    assert run(epochs=1, overwrite=True).steps == 5
+    with pytest.raises(KeyboardInterrupt):
+        run(epochs=1, overwrite=True, on_step=at_step(3, send(signal.SIGINT)))
+    assert run(epochs=1, overwrite=True).resumed_from == 3
     assert (first.path / "mine.txt").exists() and not (first.path / "tokenizer.json").exists()
 
 

@@ -132,3 +132,31 @@ def test_real_configs_and_vocabularies(name, model_type, segments, positions, ba
         ids = {t: int(i or n) for n, (t, _, i) in enumerate(s.partition("\t") for s in lines) if t}
         assert source.tokenizer().encode(["中国，好"]) == [[ids[c] for c in "中国，好"]]
         assert source.tokenizer().special["unk"] == ids["[UNK]"]
+
+
+def test_an_added_latin_word_does_not_match_inside_another(prepare):
+    tokenizer = prepare(tokenizer="pretrained", tokens="ork")[0].tokenizer
+    assert list(map(len, tokenizer.encode(["york", "好ork好"]))) == [1, 3]
+
+
+@pytest.mark.weights
+def test_tokens_added_to_sentencepiece_keep_their_spaces():
+    tokenizer = PretrainedTokenizer.load(find_model("t5-small"))
+    size, text = len(tokenizer), "Give imatinib {now} to 碳中和 them."
+    tokenizer.add(["imatinib", "{", "}", "碳中和"], [])
+    [ids] = tokenizer.encode([text])
+    assert tokenizer.decode(ids) == text
+    assert [i for i in ids if i >= size] == list(range(size, size + 4))
+
+
+def test_a_later_run_keeps_added_terms_and_gains_new_characters(tiny_bert, tmp_path):
+    def tokens(name, backbone, task, rows, **settings):
+        run = nlpkit.run(
+            task, rows, backbone=backbone, max_steps=1, out=tmp_path / name, **settings
+        )
+        return list(map(len, nlpkit.load(run.path).task.tokenizer.encode(["中标", "熊猫"])))
+
+    assert tokens("a", tiny_bert, "classify", [*ROWS, ("天", "人")], tokens="中标")[0] == 1
+    assert tokens("b", tmp_path / "a", "pegasus", ROWS, prefix="好") == [1, 6]
+    assert tokens("c", tmp_path / "b", "pegasus", [("熊猫", "熊猫"), ("熊猫好", "熊猫")]) == [1, 2]
+    assert nlpkit.load(tmp_path / "c").task.prefix == "好"

@@ -13,6 +13,12 @@ from nlpkit.core.errors import NlpkitError
 
 Command = Callable[..., None]
 
+# Names of the library's own arguments.
+_NOT_SETTINGS = {
+    *("task", "model", "models", "path", "on_step", "overwrite", "to"),
+    *("predictions", "references", "host", "port", "api_key", "announce"),
+}
+
 
 def _options(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     def apply(command: Command) -> Command:
@@ -144,16 +150,7 @@ def settings_from(pairs: tuple[str, ...], flags: dict[str, Any]) -> dict[str, An
         if not equals:
             raise NlpkitError(f"--set takes KEY=VALUE, not '{pair}'.")
         key = key.strip().replace("-", "_")
-        if key in (
-            "task",
-            "model",
-            "path",
-            "on_step",
-            "overwrite",
-            "to",
-            "predictions",
-            "references",
-        ):
+        if key in _NOT_SETTINGS:
             raise NlpkitError(f"Unknown setting '{key}'.")
         settings[key] = value.strip()
     if flags.get("metric"):

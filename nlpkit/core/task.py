@@ -220,6 +220,7 @@ class Export:
 
     checkpoint: Checkpoint
     json_files: dict[str, Any] = field(default_factory=dict)
+    closes_texts: bool = True
 
 
 class PretrainingTask(Task):

@@ -53,8 +53,8 @@ class Tokenizer(ABC):
         """Each id's exact text, with a space before it if it begins a word, or "" for none."""
         return [self.decode([token]) for token in range(len(self))]
 
-    def export(self, folder: Path, peer: str) -> None:
-        """Write the files that the peer library reads, tokenizer_config.json among them."""
+    def export(self, folder: Path, peer: str, closes: bool = True) -> None:
+        """Write the peer's files, with tokenizer_config.json. `closes` ends each text's ids."""
         raise NlpkitError(
             "This model's tokenizer exists only in nlpkit. Train it with --tokenizer pretrained."
         )

@@ -11,12 +11,12 @@ import safetensors.numpy
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
 from nlpkit.core.tokens import Array
 from nlpkit.engine.configs import read_model_config
 from nlpkit.engine.files import replacing, write_json
 from nlpkit.engine.paddle_pickle import read_paddle_file
 from nlpkit.engine.torch_pickle import read_torch_file
+from nlpkit.helpers.json_files import read_json
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:

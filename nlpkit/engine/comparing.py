@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
 from nlpkit.core.registry import registry
 from nlpkit.core.task import Row
 from nlpkit.engine import report
@@ -22,10 +21,12 @@ from nlpkit.engine.files import write_json
 from nlpkit.engine.intervals import bootstrap
 from nlpkit.engine.loading import load
 from nlpkit.engine.plans import make_plan, merge_settings
-from nlpkit.engine.runs import run
-from nlpkit.engine.settings import keys
+from nlpkit.engine.runs import FREE_TO_CHANGE, run
+from nlpkit.engine.settings import MachineSettings, keys
 from nlpkit.engine.training import Progress
+from nlpkit.engine.vocabulary import lender
 from nlpkit.engine.workspace import METRICS, Workspace
+from nlpkit.helpers.json_files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,10 @@ def compare(
     # A mistake in any combination is found before the first is trained.
     distinct = {str(own.get("backbone")): own for own in combinations}.values()
     splits, *_ = [make_plan(task, common | own | decoding[decoders[0]]).splits for own in distinct]
-    stable = common.keys() - {"train", "dev", "test", "backend", "device", "devices"}
+    for name in filter(None, options["tokenizer"]):
+        if not registry().has("tokenizer", name):
+            lender(name)
+    stable = common.keys() - {"train", "dev", "test", *keys(MachineSettings), *FREE_TO_CHANGE}
     identity = {"task": task, **{k: str(common[k]) for k in sorted(stable)}, **splits.digests()}
     folder = _claim(out, task, identity)
 
@@ -118,7 +122,7 @@ def _name(combination: dict[str, Any]) -> str:
 def _claim(out: str | Path | None, task: str, identity: dict[str, Any]) -> Path:
     folder = Path(out or f"runs/compare-{task}-{_digest(identity)}").expanduser()
     if (folder / _IDENTITY).exists():
-        if read_json(folder / _IDENTITY) != identity:
+        if read_json(folder / _IDENTITY) != identity and any(folder.glob("*/*.safetensors")):
             raise NlpkitError(
                 f"{folder} holds a comparison with other settings or data. Choose another --out."
             )

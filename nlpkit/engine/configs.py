@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
+from nlpkit.helpers.json_files import read_json
 
 _FILES = ("config.json", "model_config.json", "ernie_config*.json", "bert_config*.json")
 _OLD_KEYS = {

@@ -1,12 +1,12 @@
 """A task's rows from a file, a folder or a list, every one checked."""
 
 import logging
+import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,8 +14,8 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import LIST_SEPARATOR, Column, Row, Task
 from nlpkit.engine import limits
 from nlpkit.engine.data_file import DataFile
-from nlpkit.engine.headers import ColumnChoice, Sample, header_row, known_names
-from nlpkit.engine.tables import Table, line_table, read_table, table_of
+from nlpkit.engine.headers import ColumnChoice, Sample, header_row, key, known_names
+from nlpkit.engine.tables import Table, leading, line_table, read_table, table_of
 
 logger = logging.getLogger(__name__)
 
@@ -71,18 +71,31 @@ class Dataset(Rows):
         *,
         file: DataFile | None = None,
         skip_bad: bool = False,
+        keeps_blank: bool = False,
     ) -> None:
         """`others` are columns that the table may also have."""
         self.name, self._table, self._file, self._skip_bad = table.name, table, file, skip_bad
-        top = _first(row for _, row in table.rows() if not isinstance(row, NlpkitError))
-        self._above_data, header = 0, None
-        if top and isinstance(top[0], dict):
-            keys = (str(key) for row in top if isinstance(row, dict) for key in row)
+        self._keeps_blank = keeps_blank
+        numbered = _first(
+            (place, row)
+            for place, row in table.rows()
+            if row != [] and not isinstance(row, NlpkitError)
+        )
+        top = [row for _, row in numbered]
+        self._header_place, header = 0, None
+        known = known_names([*columns, *others], choice)
+        self._objects = bool(top) and isinstance(top[0], dict)
+        if self._objects:
+            keys = (str(name) for row in top if isinstance(row, dict) for name in row)
             header = list(dict.fromkeys(keys))
-        elif top and table.delimited:
-            at = header_row(top, known_names([*columns, *others], choice))
-            if at is not None:
-                self._above_data, header = at + 1, [cell.strip() for cell in top[at]]
+        elif top and (at := _header_index(table, top, known, bool(file))) is not None:
+            self._header_place, header = numbered[at][0], [str(c).strip() for c in top[at]]
+            if known.isdisjoint(map(key, header)):
+                logger.warning(
+                    "%s: %r is taken as the header. If it is data, put a header above it.",
+                    self._where(self._header_place),
+                    header[0],
+                )
         self._header = header
         widths = Counter(len(row) for row in top)
         self._width = (
@@ -90,7 +103,9 @@ class Dataset(Rows):
         )
         rows = _first(cells for _, cells, _ in self._cells())
         sample = Sample(table.name, header, rows)
-        self.places = sample.locate(columns, choice, len(others)) if rows else {}
+        self.places = (
+            sample.locate(columns, choice, 0 if table.spaced else len(others)) if rows else {}
+        )
         names = [name or "id" for name in header or []]
         names = names or [f"column{n + 1}" for n in range(self._width)]
         if not header and len(self.places) == 1:
@@ -103,7 +118,7 @@ class Dataset(Rows):
             values = [cells[index] for index in indices]
             if not task and None in values:  # a null is an empty input, but an absent key is not
                 keys = (self._header[index] if self._header else None for index in indices)
-                nulls = [key is None or key in original for key in keys]
+                nulls = [name is None or name in original for name in keys]
                 values = [
                     "" if v is None and null else v for v, null in zip(values, nulls, strict=True)
                 ]
@@ -153,9 +168,17 @@ class Dataset(Rows):
         self.skipped += 1
 
     def _cells(self) -> Iterator[tuple[int, list[Any], Any]]:
-        width, objects = self._width, bool(self._header) and not self._table.delimited
+        width, objects, blanks = self._width, self._objects, list[int]()
         self.skipped = 0
-        for place, row in islice(self._table.rows(), self._above_data, None):
+        for place, row in self._table.rows():
+            if place <= self._header_place or (row == self._header and width > 1):
+                continue  # files that were joined repeat their header
+            if row == [] and self._file:
+                # Among the rows of a single column, a blank one is an empty input.
+                blanks += [place] * (self._keeps_blank and width == 1)
+                continue
+            yield from ((blank, [""], [""]) for blank in blanks)
+            blanks.clear()
             if isinstance(row, NlpkitError):
                 self._refuse(str(row))
             elif isinstance(row, dict) != objects:
@@ -172,13 +195,14 @@ class Dataset(Rows):
                 )
 
 
+def _header_index(table: Table, top: list[Any], known: set[str], is_file: bool) -> int | None:
+    if table.delimited:
+        return header_row(top, known)
+    return 0 if is_file and len({*map(key, top[0])} & known) > 1 else None
+
+
 def _first(rows: Iterable[Any]) -> list[Any]:
-    sample, size = [], 0
-    for row in islice(rows, _SAMPLE_ROWS):
-        sample.append(row)
-        if (size := size + len(str(row))) > _SAMPLE_CHARACTERS:
-            break
-    return sample
+    return leading(rows, _SAMPLE_ROWS, _SAMPLE_CHARACTERS)
 
 
 class Folder(Rows):
@@ -187,9 +211,11 @@ class Folder(Rows):
     def __init__(self, path: Path, read: Callable[[Path], Dataset]) -> None:
         self.name, self._root, self._read = str(path), path, read
         files = sorted(file for file in path.rglob("*") if file.is_file())
-        # Hidden files, and the locks that Excel leaves beside an open workbook.
+        # Hidden files, READMEs, and the locks that Excel leaves beside an open workbook.
         files = [
-            f for f in files if not re.search(r"(^|/)(\.|~\$)", f.relative_to(path).as_posix())
+            f
+            for f in files
+            if not re.search(r"(^|/)(\.|~\$|README)", f.relative_to(path).as_posix())
         ]
         self._files = [file for file in files if _DATA_FILE.search(file.name.lower())]
         if not self._files:
@@ -208,9 +234,12 @@ class Folder(Rows):
             self.skipped += dataset.skipped
 
     def records(self) -> Iterator[Record]:
+        spellings: dict[str, str] = {}
         for file in self._files:
-            name = file.relative_to(self._root).as_posix()
-            yield from ({"file": name} | record for record in self._read(file).records())
+            for record in self._read(file).records():
+                alike = {spellings.setdefault(key(k), k): value for k, value in record.items()}
+                place = {"file": file.relative_to(self._root).as_posix()}
+                yield place | (alike if len(alike) == len(record) else record)
 
     def describe(self) -> dict[str, Any]:
         first = next(dataset for dataset in map(self._read, self._files) if dataset.places)
@@ -262,7 +291,7 @@ def input_file(
     if len(columns) == 1 and _is_lines(file, choice):
         return Dataset(line_table(file), columns, file=file)
     table = read_table(file, known_names([*columns, *others], choice))
-    return Dataset(table, columns, choice, others, file=file)
+    return Dataset(table, columns, choice, others, file=file, keeps_blank=True)
 
 
 def _is_lines(file: DataFile, choice: ColumnChoice) -> bool:
@@ -290,6 +319,14 @@ def as_row(cells: Sequence[Any], columns: Sequence[Column]) -> Row:
 
 def _as_text(cell: Any, column: Column) -> str:
     if not isinstance(cell, str):
+        if isinstance(cell, float):  # a table with a gap in a column of integers makes them floats
+            cell = (
+                None
+                if math.isnan(cell)
+                else int(cell)
+                if cell.is_integer() and int in column.takes
+                else cell
+            )
         if type(cell) not in column.takes:
             found = "missing" if cell is None else f"not text: {str(cell)[:60]}"
             raise NlpkitError(f"the {column.name} is {found}")

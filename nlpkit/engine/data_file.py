@@ -3,6 +3,7 @@
 import atexit
 import gzip
 import io
+import re
 import shutil
 import sys
 import tempfile
@@ -10,6 +11,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
@@ -20,7 +22,7 @@ from nlpkit.engine import limits
 
 # Text that is valid UTF-8 is all but certain to be UTF-8.
 _ENCODINGS = ["utf_8", "gb18030", "utf_16"]
-_SAMPLE_BYTES = 1 << 20
+_SAMPLE_BYTES, _MOST_ASCII_CHUNKS = 1 << 20, 64
 _BINARY_FORMATS = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet", b"\xd0\xcf\x11\xe0": "xls"}
 
 
@@ -48,9 +50,7 @@ class DataFile:
             reason = getattr(error, "strerror", None) or error
             raise NlpkitError(f"Can't read {self.name}: {reason}.") from error
         except UnicodeError as error:
-            raise NlpkitError(
-                f"{self.name} is not all in one of UTF-8, GB18030 and UTF-16. Save it as UTF-8."
-            ) from error
+            raise self._wrong_encoding() from error
 
     @contextmanager
     def bytes(self) -> Iterator[BinaryIO]:
@@ -60,11 +60,21 @@ class DataFile:
     @cached_property
     def encoding(self) -> str:
         with self.bytes() as file:
+            chunks = islice(iter(lambda: file.read(_SAMPLE_BYTES), b""), _MOST_ASCII_CHUNKS)
+            sample = next((chunk for chunk in chunks if not chunk.isascii()), b"")
             # Whole lines; a UTF-16 line break has a second byte.
-            sample = file.read(_SAMPLE_BYTES) + file.readline(4 * limits.LINE_CHARACTERS)
+            sample += file.readline(4 * limits.LINE_CHARACTERS) if sample else b""
         sample += b"\0" * (len(sample) % 2)
         matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1e9)
-        return min((m.encoding for m in matches), key=_ENCODINGS.index, default="utf_8")
+        encoding = min((m.encoding for m in matches), key=_ENCODINGS.index, default="utf_8")
+        if encoding == "gb18030" and _is_garbled(sample.decode(encoding)):
+            raise self._wrong_encoding()
+        return encoding
+
+    def _wrong_encoding(self) -> NlpkitError:
+        return NlpkitError(
+            f"{self.name} is not all in one of UTF-8, GB18030 and UTF-16. Save it as UTF-8."
+        )
 
     def lines(self, clip: int | None = None) -> Iterator[str]:
         """Each with its line break. Characters such as U+2028 don't end a line.
@@ -78,6 +88,8 @@ class DataFile:
                     raise NlpkitError(
                         f"{self.name}, line {n} has over {limit:,} characters. Split it."
                     )
+                if n == 1 and line.count("\0") > len(line) // 4:  # UTF-16 with no byte-order mark
+                    raise self._wrong_encoding()
                 if text := line.removeprefix("\ufeff") if n == 1 else line:
                     yield text
                 if len(line) > limit:
@@ -93,6 +105,15 @@ class DataFile:
                 )
             file.seek(0)
             return file.read().decode(self.encoding).removeprefix("\ufeff")
+
+
+def _is_garbled(text: str) -> bool:
+    """GB18030 decodes almost anything: Big5 into private characters, and Windows-1252 into rare
+    ones that stand alone within Latin words."""
+    wide = re.findall(r"[^\0-\x7f]", text)
+    within_words = re.findall(r"(?<=[A-Za-z])[^\0-\x7f](?![^\0-\x7f])", text)
+    rare = sum(not character.encode("gb2312", "ignore") for character in within_words)
+    return 2 * rare > len(wide) or 20 * len(re.findall("[\ue000-\uf8ff]", text)) > len(wide)
 
 
 @cache

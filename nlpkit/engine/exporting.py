@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError, unknown_name
-from nlpkit.core.json_files import read_json
 from nlpkit.engine.checkpoints import write_checkpoint
 from nlpkit.engine.files import write_json, writing
 from nlpkit.engine.loading import load
 from nlpkit.engine.paddle_pickle import write_paddle_file
+from nlpkit.helpers.json_files import read_json
 
 PEERS = ("transformers", "sentence-transformers", "paddlenlp")
 
@@ -29,7 +29,7 @@ def export(model: str | Path, to: str, out: str | Path | None = None, **settings
     try:
         with writing(folder):
             partial.mkdir(parents=True, exist_ok=True)
-            task.tokenizer.export(partial, to)
+            task.tokenizer.export(partial, to, exported.closes_texts)
             options = read_json(partial / "tokenizer_config.json")
             segments = ["token_type_ids"] * (task.backbone.segment_count > 1)
             options["model_input_names"] = ["input_ids", *segments, "attention_mask"]

@@ -20,7 +20,7 @@ _CHINESE_NAME = re.compile(
     r"\w{0,2}(评论|情感|问句|相似问|短信|内容|文本|正文|原文|标题|摘要|问题|句子|结果|标签|类别|分类|分数|备注|日期|时间)\w?"
 )
 _SHORT = re.compile(r"[\w ()（）/#-]{0,10}")
-_MOST_TITLE_ROWS = 10
+_MOST_TITLE_ROWS, _MOST_WIDE_TITLE_ROWS = 10, 3
 
 
 def key(name: Any) -> str:
@@ -45,9 +45,18 @@ def header_row(rows: Sequence[list[str]], known: Collection[str]) -> int | None:
         named = sum(key(cell) in known for cell in row)
         if named >= 2 or (named and n in (0, first) and _is_short(row, rows[n + 1 :], known)):
             return n
+    # Below a title that is as wide as the table, only sure names make a header.
+    for n, row in enumerate(rows[: _MOST_WIDE_TITLE_ROWS + 1]):
+        names = [key(cell) for cell in row if cell.strip()]
+        is_sure = len(names) == max(filled) and set(names) <= set(known)
+        if is_sure and set(names) - _ID_NAMES and len(rows) > 2 * n + 2:
+            logger.warning("The %d rows above the header %r are taken as a title.", n, row[0])
+            return n
     row, rest = rows[first], rows[first + 1 : first + 200]
     numbered = len(row) > 1 and not row[0].strip().isdigit() and all(r[0].isdigit() for r in rest)
-    names_only = _all_names(row) and not any(map(_all_names, rest))
+    names_only = _all_names(row) and not any(map(_all_names, rest)) and _is_short(row, rest, known)
+    if len(row) == 1 and " " in row[0].strip():  # more likely the first text
+        names_only = False
     # Below the header, a column of labels repeats a few values, none of them its name.
     columns = [set(cells) for cells in zip(*rest, strict=False)] if len(row) > 1 else []
     labelled = any(4 * len(values) <= len(rest) for values in columns)

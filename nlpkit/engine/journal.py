@@ -59,6 +59,8 @@ class Journal:
 @contextmanager
 def journal_for(output: Path, job: str) -> Iterator[Journal]:
     """It is deleted once the output is complete."""
+    if output.is_dir():
+        raise NlpkitError(f"{output} is a folder. Give --output a file's name.")
     path = output.with_name(f".{output.name}.resume")
     lock = filelock.FileLock(output.with_name(f".{output.name}.lock"))
     with writing(output):

@@ -95,7 +95,7 @@ def prepare_task(
     else:
         checkpoint, state = source.read(kind)
     if source.run and source.run["task"] != choices.task_name:
-        state = TaskState(state.weights)
+        state = TaskState(state.weights, kind.adopt(checkpoint, source.folder).facts)
     changes = Changes(
         layers=recipe.layers,
         dropout=recipe.dropout,

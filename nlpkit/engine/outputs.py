@@ -17,7 +17,7 @@ from nlpkit.engine.files import replacing
 _SHEETS = {".csv": ",", ".tsv": "\t"}
 # A spreadsheet would run a cell that starts so. A plain number is harmless.
 _FORMULA = re.compile(r"(?!-[0-9.]+$)[=+\-@\t\r]")
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _MOST_CELL_CHARACTERS, _MOST_SHEET_ROWS = 32_767, 1_048_576
 
 
@@ -82,7 +82,10 @@ def write_records(path: str | Path, records: Iterable[Record]) -> None:
     # Excel needs the byte-order mark to read UTF-8.
     encoding = "utf-8-sig" if suffix in _SHEETS else "utf-8"
     lines = (json.dumps(record, ensure_ascii=False, default=str) for record in records)
-    with replacing(path) as partial, partial.open("w", encoding=encoding, newline="") as file:
+    with (
+        replacing(path) as partial,
+        partial.open("w", encoding=encoding, newline="", errors="backslashreplace") as file,
+    ):
         if suffix == ".jsonl":
             file.writelines(line + "\n" for line in lines)
         elif suffix == ".json":

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nlpkit.core.pickles import DataUnpickler
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.pickles import DataUnpickler
 
 
 class _StoredArray:

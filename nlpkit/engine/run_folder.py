@@ -6,10 +6,10 @@ from typing import Any
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
 from nlpkit.core.task import Task, TaskState
 from nlpkit.engine.checkpoints import read_checkpoint, write_checkpoint
 from nlpkit.engine.files import replacing, write_json
+from nlpkit.helpers.json_files import read_json
 
 FORMAT = 1
 DESCRIPTION = "run.json"

@@ -30,7 +30,7 @@ from nlpkit.engine.workspace import Workspace
 logger = logging.getLogger(__name__)
 
 # A run may resume with these changed.
-_FREE_TO_CHANGE = ("save_steps", "save_minutes", "accumulate", "predict_batch_size")
+FREE_TO_CHANGE = ("save_steps", "save_minutes", "accumulate", "predict_batch_size")
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,12 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
             stack.enter_context(workspace.claimed(identity, overwrite))
         settings = flatten([*model.choices.all_settings(), recipe])
         settings["tokenizer"] = vocabulary.choice
-        description = {"task": plan.task, "settings": settings, "tokenizer": vocabulary.loader}
+        description: dict[str, Any] = {
+            "task": plan.task,
+            "settings": settings,
+            "tokenizer": vocabulary.loader,
+        }
+        description["added_tokens"] = vocabulary.added
         trainer = Trainer(task, examples, recipe)
         fitting = Fitting(model, trainer, splits.dev, recipe, workspace, description)
         standing = fitting.run(on_step)
@@ -172,7 +177,7 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
 def _identity(plan: Plan) -> dict[str, Any]:
     """What must be the same for a run to resume."""
     settings = flatten([*plan.choices.all_settings(), plan.recipe])
-    settings = {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}
+    settings = {key: value for key, value in settings.items() if key not in FREE_TO_CHANGE}
     own = plan.choices.task_settings
     for name in (name for name, field in type(own).model_fields.items() if field.exclude):
         settings[f"{name} data"] = hashlib.sha256(repr(getattr(own, name)).encode()).hexdigest()

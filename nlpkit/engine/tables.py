@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
@@ -20,6 +20,7 @@ Numbered: TypeAlias = Iterator[tuple[int, Any]]
 
 _DIALECTS = (("\t", None), ("\t", '"'), (",", '"'), (";", '"'), ("|", '"'))
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 4_000_000
+_USUAL_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SEPARATOR_NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _OPENS_JSON = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*(\[\s*"|\{\s*"|"[^"]*"\s*,))')
 
@@ -34,7 +35,9 @@ class Table:
     format: str
     unit: str = "line"
     delimited: bool = False
-    """Whether the first rows may be a title or a header."""
+    """Whether the first rows may be a title or a header. Then a blank row has no cells."""
+    spaced: bool = False
+    """Whether a space follows every separator, as it does in prose."""
 
 
 def table_of(name: str, items: Iterable[Any], unit: str, format: str = "a list") -> Table:
@@ -54,11 +57,7 @@ def read_table(file: DataFile, names: Collection[str]) -> Table:
     """`names` are lower-case headers, by which a table is told from prose in a text file."""
     if file.binary_format:
         return _binary_table(file)
-    sample, size = [], 0
-    for line in islice(filter(str.strip, file.lines(clip=_SAMPLE_CHARACTERS)), _SAMPLE_LINES):
-        sample.append(line)
-        if (size := size + len(line)) > _SAMPLE_CHARACTERS:
-            break
+    sample = _sample(file.lines(clip=_SAMPLE_CHARACTERS))
     is_sheet = file.suffix in (".csv", ".tsv")
     if file.suffix in (".json", ".jsonl", ".ndjson") or (
         not is_sheet and _OPENS_JSON.match("".join(sample[:5]))
@@ -67,9 +66,15 @@ def read_table(file: DataFile, names: Collection[str]) -> Table:
     has_header = any(
         sum(c.strip() in names for c in re.split("[,;]", line.lower())) > 1 for line in sample[:1]
     )
-    separator = _separator(sample, is_sheet or has_header) or ("," if file.suffix == ".csv" else "")
-    quoted = separator not in ("", "\t") or (separator == "\t" and _tabs_are_quoted(sample))
-
+    separator = _separator(sample, is_sheet or has_header) or _USUAL_SEPARATORS.get(file.suffix, "")
+    quoted = separator not in ("", "\t")
+    if separator == "\t":
+        # How quotes are used shows only where there are some.
+        from_first_quote = _sample(dropwhile(lambda line: '"' not in line, file.lines()))
+        has_quotes = any('"' in line for line in sample)
+        quoted = bool(from_first_quote) and _tabs_are_quoted(
+            sample if has_quotes else from_first_quote
+        )
     # Typed by hand, with a space after every separator.
     spaced = (
         quoted
@@ -79,13 +84,27 @@ def read_table(file: DataFile, names: Collection[str]) -> Table:
 
     def rows() -> Numbered:
         cells = _quoted_rows(file, separator, spaced) if quoted else _plain_rows(file, separator)
-        # In a CSV of one column, "" is how a program writes an empty text.
+        # "" is how a program writes an empty text in a table of one column.
         return (
-            (n, row) for n, row in cells if any(map(str.strip, row)) or (quoted and row == [""])
+            (n, row if any(map(str.strip, row)) or (quoted and row == [""]) else [])
+            for n, row in cells
         )
 
     format = f"separated by {_SEPARATOR_NAMES[separator]}" if separator else "lines"
-    return Table(file.name, rows, format, delimited=is_sheet or bool(separator))
+    return Table(file.name, rows, format, delimited=is_sheet or bool(separator), spaced=spaced)
+
+
+def _sample(lines: Iterable[str]) -> list[str]:
+    return leading(filter(str.strip, lines), _SAMPLE_LINES, _SAMPLE_CHARACTERS)
+
+
+def leading(items: Iterable[Any], most: int, characters: int) -> list[Any]:
+    sample = []
+    for item in islice(items, most):
+        sample.append(item)
+        if (characters := characters - len(str(item))) < 0:
+            break
+    return sample
 
 
 def _binary_table(file: DataFile) -> Table:
@@ -98,7 +117,10 @@ def _binary_table(file: DataFile) -> Table:
     width = max((len(cells) for _, cells in stored), default=0)
 
     def rows() -> Numbered:
-        return ((n, cells + [""] * (width - len(cells))) for n, cells in stored)
+        last = 0
+        for n, cells in stored:
+            yield from ((blank, []) for blank in range(last + 1, n))
+            yield (last := n), cells + [""] * (width - len(cells))
 
     return Table(file.name, rows, "an Excel workbook", "row", delimited=True)
 
@@ -204,6 +226,8 @@ def _quoted_rows(file: DataFile, separator: str, spaced: bool) -> Numbered:
     line = 1
     try:
         for row in reader:
+            if separator == "\t" and any("\n" in cell and "\t" in cell for cell in row):
+                raise csv.Error("a quote opens a cell that takes in the next rows")
             yield line, row
             line = reader.line_num + 1
     except csv.Error as error:

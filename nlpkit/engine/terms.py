@@ -6,8 +6,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from nlpkit.core.text import IDEOGRAPH
 from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.helpers.text import IDEOGRAPH
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from nlpkit.core.pickles import DataUnpickler
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.pickles import DataUnpickler
 
 _DTYPES = {
     "FloatStorage": "float32",

@@ -30,6 +30,7 @@ class Vocabulary:
     loader: str
     """The registered tokenizer that reads it back."""
     choice: str
+    added: list[str]
     carried: dict[str, int]
     """How many tokens start from each kind of origin. Empty if the vocabulary is unchanged."""
 
@@ -50,27 +51,34 @@ def fit_vocabulary(
 ) -> Vocabulary:
     base = source.tokenizer()
     choice = recipe.tokenizer or _default(source, task, base, texts)
-    roles = list(task.special_tokens)
+    roles, size = list(task.special_tokens), len(base)
     if registry().has("tokenizer", choice):
         tokenizer = registry().load("tokenizer", choice).fit(base, texts())
         loader = source.tokenizer_name if tokenizer is base else choice
     else:
-        lender = _lender(choice)
-        tokenizer, loader = lender.tokenizer(), lender.tokenizer_name
+        other = lender(choice)
+        tokenizer, loader = other.tokenizer(), other.tokenizer_name
         roles += [role for role in _SHARED_ROLES if role in base.special]
 
-    size, kept = len(tokenizer), tokenizer is base
-    tokens = [*recipe.tokens, *new_tokens(tokenizer, texts, recipe.new_tokens, recipe.new_terms)]
+    kept, tokens = tokenizer is base, list(recipe.tokens)
+    if invisible := [token for token in tokens if not token.isprintable()]:
+        raise NlpkitError(f"The token {invisible[0]!a} has an invisible character. Remove it.")
+    if source.run and type(tokenizer).add is not Tokenizer.add:
+        tokens += source.run.get("added_tokens", [])  # their embeddings have been trained
+    tokens = own_tokens = [
+        *dict.fromkeys(tokens + new_tokens(tokenizer, texts, recipe.new_tokens, recipe.new_terms))
+    ]
     spelled = {text.strip() for text in tokenizer.spellings()} if tokens else set()
-    tokens = [token for token in dict.fromkeys(tokens) if token not in spelled]
+    tokens = [token for token in tokens if token not in spelled]
     roles = [role for role in dict.fromkeys(roles) if role not in tokenizer.special]
     if tokens or roles:
-        base = source.tokenizer() if kept else base
         tokenizer.add(tokens, roles)
+    if kept and len(tokenizer) > size:
+        base = source.tokenizer()
     rows = source.config.get("vocab_size", len(base))
     check_size(base, rows)
     if kept and len(tokenizer) == size <= rows:
-        return Vocabulary(tokenizer, loader, choice, {})
+        return Vocabulary(tokenizer, loader, choice, own_tokens, {})
 
     origins = [[n] for n in range(size)] if kept else list(tokenizer.origins or [])
     origins += _origins_by_text(tokenizer, base, len(origins))
@@ -83,7 +91,7 @@ def fit_vocabulary(
         len(tokenizer),
         *carried.values(),
     )
-    return Vocabulary(tokenizer, loader, choice, carried)
+    return Vocabulary(tokenizer, loader, choice, own_tokens, carried)
 
 
 def check_size(tokenizer: Tokenizer, rows: int) -> None:
@@ -109,7 +117,7 @@ def _default(source: Source, task: type[Task], base: Tokenizer, texts: Texts) ->
     return name
 
 
-def _lender(name: str) -> Source:
+def lender(name: str) -> Source:
     try:
         return Source(name)
     except NlpkitError as error:

@@ -13,11 +13,11 @@ import filelock
 import numpy as np
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
 from nlpkit.core.tokens import Array
 from nlpkit.engine.checkpoints import read_weights, write_weights
 from nlpkit.engine.files import write_json, writing
 from nlpkit.engine.run_folder import DESCRIPTION, RunFolder
+from nlpkit.helpers.json_files import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +36,8 @@ class Workspace:
     def default(cls, task: str, identity: dict[str, Any]) -> Self:
         """An unfinished run of the same settings and data, or else a new folder."""
         for path in sorted(Path("runs").glob(f"*/{_IDENTITY}"), reverse=True):
-            with suppress(NlpkitError):
-                if read_json(path) == identity and not cls(path.parent).is_finished:
-                    return cls(path.parent)
+            if cls(path.parent)._awaits(identity):
+                return cls(path.parent)
         stem = f"runs/{task}-{datetime.now():%Y%m%d-%H%M%S}"
         names = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
         return cls(next(name for name in names if not Path(name).exists()))
@@ -46,6 +45,11 @@ class Workspace:
     @property
     def is_finished(self) -> bool:
         return (self.path / METRICS).exists() and self.folder.exists()
+
+    def _awaits(self, identity: dict[str, Any]) -> bool:
+        with suppress(NlpkitError):
+            return bool(read_json(self.path / _IDENTITY) == identity and not self.is_finished)
+        return False
 
     def refuse_if_taken(self, overwrite: bool) -> None:
         is_run = self.folder.exists() or (self.path / _IDENTITY).exists()
@@ -71,7 +75,8 @@ class Workspace:
                 ) from error
         try:
             self.refuse_if_taken(overwrite)
-            if overwrite:
+            # The command that began by overwriting must be able to resume too.
+            if overwrite and not self._awaits(identity):
                 self._empty()
             elif self.folder.exists() or (self.path / _RESUME).exists():
                 self._refuse_another_run(identity)

@@ -53,9 +53,9 @@ def serve(
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop)
+    announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
     thread = threading.Thread(target=listen, daemon=True)
     thread.start()
-    announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
     batcher.work()  # here, as the frameworks keep their thread counts and modes by thread
     thread.join()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
-from nlpkit.core.text import truth
+from nlpkit.helpers.text import truth
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from nlpkit.core.metric import Metric
 from nlpkit.core.settings import Settings
-from nlpkit.core.text import IDEOGRAPH
+from nlpkit.helpers.text import IDEOGRAPH
 
 
 class OverlapSettings(Settings):

@@ -10,7 +10,7 @@ from functools import cache
 from rapidfuzz.distance import Levenshtein
 
 from nlpkit.core.task import Row
-from nlpkit.core.text import IDEOGRAPH
+from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tasks.contacts import CONTACT
 
 _LOOK_ALIKES = (

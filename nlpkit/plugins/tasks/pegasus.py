@@ -10,8 +10,8 @@ from pydantic import Field, PositiveInt
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import LIST_SEPARATOR, Column, Example, Row, TaskState
-from nlpkit.core.text import IDEOGRAPH
 from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tasks.demos import news
 from nlpkit.plugins.tasks.generation.published import CONTINUES, TRANSLATES, published_generator
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
@@ -77,7 +77,7 @@ class Pegasus(GeneratingTask):
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
         titles = [title for row in rows for title in _references(row[1])]
         lengths = sorted(map(len, tokenizer.encode(titles)))
-        return {
+        return ({} if settings.prefix is None else {"prefix": settings.prefix}) | {
             "longest_output": lengths[len(lengths) * 99 // 100] * 3 // 2 + 2,
             "usual_characters": int(median(map(len, titles))),
         }

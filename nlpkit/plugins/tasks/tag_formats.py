@@ -9,7 +9,7 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import LIST_SEPARATOR, Row
-from nlpkit.core.text import IDEOGRAPH
+from nlpkit.helpers.text import IDEOGRAPH
 
 _TAG = re.compile(r"O|[BIMESLU]([-_]\S+)?")
 _SAMPLE_LINES = 500

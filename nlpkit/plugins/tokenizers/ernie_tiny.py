@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
-from nlpkit.core.pickles import DataUnpickler
-from nlpkit.core.text import IDEOGRAPH, lowered
 from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.pickles import DataUnpickler
+from nlpkit.helpers.text import IDEOGRAPH, lowered
 from nlpkit.plugins.tokenizers.files import ERNIE_TINY_PIECES, read_vocabulary
 
 _SAVED = "ernie-tiny.json"

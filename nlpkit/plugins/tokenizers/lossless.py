@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
-from nlpkit.core.text import IDEOGRAPH
 from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tokenizers import segmenter
 
 FILE = "lossless.json"
@@ -41,15 +41,16 @@ class LosslessTokenizer(Tokenizer):
 
     @classmethod
     def fit(cls, base: Tokenizer, texts: Iterable[str]) -> Tokenizer:
-        if cls is LosslessTokenizer and isinstance(base, LosslessTokenizer):
-            return base
-        spellings = base.spellings()
-        known = cls._kept_pieces(spellings)
         counts: Counter[str] = Counter()
         for text in texts:
             counts.update(text)
             counts.update(cls._longer_pieces(text))
         frequent = [c for c, count in counts.items() if count >= _LEAST_COUNT and len(c) == 1]
+        if cls is LosslessTokenizer and isinstance(base, LosslessTokenizer):
+            base.add(sorted(set(frequent) - base._ids.keys()), [])
+            return base
+        spellings = base.spellings()
+        known = cls._kept_pieces(spellings)
         words = [w for w, n in counts.most_common() if len(w) > 1 and n >= _LEAST_WORD_COUNT]
         words = words[:_MOST_WORDS]
         whole = {spelling: i for i, spelling in enumerate(spellings)}

@@ -5,14 +5,15 @@ import re
 import string
 import unicodedata
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.text import IDEOGRAPH
 from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tokenizers.files import read_pipeline
 
 # The first spelling that a vocabulary has counts, and the first of all is the one that is added.
@@ -27,9 +28,15 @@ _SPECIAL_SPELLINGS = {
     "noise": ("[NOISE]",),
 }
 _PEGASUS_SPELLINGS = _SPECIAL_SPELLINGS | {"end": ("</s>",), "mask": ("<mask_2>",)}
+# A log-probability above that of any two pieces together.
+_ADDED_PIECE_SCORE = -4.0
 _PEER_ROLES = {"pad": "pad", "unk": "unk", "cls": "start", "sep": "end", "mask": "mask"}
 _CHINESE = f"{IDEOGRAPH.pattern}|[\u3001-\u303f\uff01-\uff5e]"
 _SPACE_BESIDE_CHINESE = re.compile(f"(?<={_CHINESE}) | (?={_CHINESE})")
+
+
+def _is_latin(token: str) -> bool:
+    return token.isascii() and token[0].isalnum() and token[-1].isalnum()
 
 
 def stands_alone(character: str) -> bool:
@@ -96,10 +103,31 @@ class PipelineTokenizer(Tokenizer):
         self.pipeline.save(str(folder / "tokenizer.json"))
 
     def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
-        self.pipeline.add_tokens(list(tokens))
+        for is_piece, group in groupby(tokens, self._can_be_a_piece):
+            if is_piece:
+                self._add_pieces(list(group))
+            else:  # a Latin word mustn't match inside another
+                words = (tokenizers.AddedToken(t, single_word=_is_latin(t)) for t in group)
+                self.pipeline.add_tokens(list(words))
         names = [_SPECIAL_SPELLINGS[role][0] for role in roles]
         self.pipeline.add_special_tokens(names)
         self._find_special_tokens()
+
+    def _can_be_a_piece(self, token: str) -> bool:
+        """SentencePiece loses the spaces around an added token, but not around its own pieces."""
+        is_unigram = isinstance(self.pipeline.model, tokenizers.models.Unigram)
+        ends_with_pieces = self.pipeline.get_vocab_size(False) == self.pipeline.get_vocab_size()
+        return is_unigram and " " not in token and ends_with_pieces
+
+    def _add_pieces(self, tokens: list[str]) -> None:
+        described = json.loads(self.pipeline.to_str())
+        normalise = self.pipeline.normalizer.normalize_str if self.pipeline.normalizer else str
+        described["model"]["vocab"] += [
+            ["▁" * _is_latin(token) + normalise(token).strip("▁ "), _ADDED_PIECE_SCORE]
+            for token in tokens
+        ]
+        self.pipeline = tokenizers.Tokenizer.from_str(json.dumps(described))
+        self.pipeline.encode_special_tokens = True
 
     def __len__(self) -> int:
         return int(self._size)
@@ -155,14 +183,14 @@ class PipelineTokenizer(Tokenizer):
         text = str(self.pipeline.decode([i for i in ids if i not in self._special_ids]))
         return without_spaces_beside_chinese(text) if self.is_wordpiece else text
 
-    def export(self, folder: Path, peer: str) -> None:
+    def export(self, folder: Path, peer: str, closes: bool = True) -> None:
         names = {role: self.pipeline.id_to_token(i) for role, i in self.special.items()}
         start, end = [names["start"]] if "start" in names else [], names["end"]
         second = [end, "$B", end] if self.doubles_separator else ["$B:1", f"{end}:1"]
         pipeline = tokenizers.Tokenizer.from_str(self.pipeline.to_str())
         pipeline.add_special_tokens(list(names.values()))
         pipeline.post_processor = tokenizers.processors.TemplateProcessing(
-            [*start, "$A", end],
+            [*start, "$A", *[end] * closes],
             [*start, "$A", end, *second],
             [(token, pipeline.token_to_id(token)) for token in (*start, end)],
         )
@@ -170,6 +198,7 @@ class PipelineTokenizer(Tokenizer):
         if peer != "paddlenlp":
             pipeline.save(str(folder / "tokenizer.json"))
             options = {"pad_token": end, **options, "eos_token": end}
+            options["split_special_tokens"] = True
             options["tokenizer_class"] = "PreTrainedTokenizerFast"
         elif self.is_wordpiece:
             own = pipeline.get_vocab_size(with_added_tokens=False)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from nlpkit.core.text import IDEOGRAPH
+from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tokenizers import lossless, randeng
 from nlpkit.plugins.tokenizers.ernie_tiny import ErnieTinyTokenizer
 from nlpkit.plugins.tokenizers.files import ERNIE_TINY_PIECES, optional_json, read_vocabulary

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Self
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.text import lowered
 from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.helpers.text import lowered
 from nlpkit.plugins.tokenizers.files import wordpiece
 from nlpkit.plugins.tokenizers.pipeline import PipelineTokenizer
 from nlpkit.plugins.tokenizers.segmenter import words
@@ -80,7 +80,7 @@ class RandengTokenizer(PipelineTokenizer):
         token_id = self.pipeline.token_to_id(word)
         return None if token_id in self.special_ids else token_id
 
-    def export(self, folder: Path, peer: str) -> None:
+    def export(self, folder: Path, peer: str, closes: bool = True) -> None:
         """Randeng's own vocab.txt, for PaddleNLP's PegasusChineseTokenizer or Fengshen's."""
         if self.pipeline.get_added_tokens_decoder():
             raise NlpkitError("Randeng's tokenizer can't be exported with added `tokens`.")

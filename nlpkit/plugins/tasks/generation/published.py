@@ -1,12 +1,15 @@
 """A published generator's own settings, read from and written as transformers' files."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
 from nlpkit.core.task import TaskState
+from nlpkit.helpers.json_files import read_json
+
+logger = logging.getLogger(__name__)
 
 _OUR_NAMES = {
     "num_beams": "beams",
@@ -21,6 +24,13 @@ _OUR_NAMES = {
     "top_k": "top_k",
     "top_p": "top_p",
 }
+_FROM_THE_CONFIG = ("decoder_start_token_id", "eos_token_id")
+_UNSUPPORTED = (
+    "bad_words_ids",
+    "encoder_no_repeat_ngram_size",
+    "diversity_penalty",
+    "sequence_bias",
+)
 GENERATION_KEYS = {*_OUR_NAMES, "max_length", "min_length", "do_sample"}
 CONTINUES = ("LMHeadModel", "ForCausalLM")
 TRANSLATES = ("ForConditionalGeneration", "WithLMHeadModel")
@@ -32,17 +42,24 @@ def published_generator(checkpoint: Checkpoint, folder: Path, kinds: tuple[str, 
     if not any(name.endswith(kinds) for name in config.get("architectures") or []):
         return TaskState()
     path = folder / "generation_config.json"
-    theirs = config | (read_json(path) if path.exists() else {})
+    # 20 is transformers' default, which old configs spell out.
+    theirs = {key: value for key, value in config.items() if (key, value) != ("max_length", 20)}
+    theirs |= read_json(path) if path.exists() else {}
     theirs |= (config.get("task_specific_params") or {}).get("summarization", {})
     theirs = {key: value for key, value in theirs.items() if value is not None}
     settings = {ours: theirs[name] for name, ours in _OUR_NAMES.items() if name in theirs}
+    if isinstance(last := settings.get("forced_last_id"), list):
+        settings["forced_last_id"] = last[0]
+    ids = (key for key in _FROM_THE_CONFIG if theirs.get(key, config.get(key)) != config.get(key))
+    if unused := [*ids, *(key for key in _UNSUPPORTED if theirs.get(key))]:
+        logger.warning("The model's generation settings %s are not applied.", ", ".join(unused))
     settings["decoder"] = "beam" if theirs.get("num_beams", 1) > 1 else "greedy"
     limits = ("max_position_embeddings", "n_positions")
     settings["max_length"] = next((config[key] for key in limits if key in config), 512)
     if config.get("is_encoder_decoder", "d_model" in config):
         # transformers counts the decoder's start token in both lengths.
         settings.setdefault("min_length", max(0, theirs.get("min_length", 0) - 1))
-        if theirs.get("max_length", 20) != 20:  # its default, which old configs spell out
+        if "max_length" in theirs:
             settings["max_target_length"] = theirs["max_length"] - 1
     if "max_new_tokens" in theirs:
         settings["max_target_length"] = theirs["max_new_tokens"]

@@ -101,6 +101,20 @@ class GeneratingTask(Task):
             self._source_room - source_length if shared else self._positions
         ) - self._target_frame
 
+    @property
+    def longest_output(self) -> int:
+        return getattr(self.settings, "max_target_length", None) or self.target_room(0) // 2
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens of a source that are read, with its special tokens."""
+        source = self.cut([0] * self._positions, [0] * self.longest_output)[0]
+        return len(self.enclosed([source])[0])
+
+    @property
+    def prefix(self) -> str:
+        return ""
+
     def cut(self, source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
         """Shorten the longer side until both fit. Ties cut the source."""
         room = self.target_room(0)
@@ -200,7 +214,7 @@ class GeneratingTask(Task):
                 "pegasus or unilm-sms with a --backbone that generates, such as T5 or PEGASUS."
             )
         checkpoint = self.backbone.export("lm", paddle=peer == "paddlenlp")
-        limit = getattr(self, "longest_output", self.target_room(0))
+        limit = self.longest_output
         config = generation_config(self.decoder.settings.model_dump(), limit + len(self.lead)) | {
             "eos_token_id": self.end_id,
             "pad_token_id": self.tokenizer.special_id("pad", "end"),
@@ -208,7 +222,11 @@ class GeneratingTask(Task):
             "suppress_tokens": self.banned_ids or None,
         }
         described = {k: v for k, v in checkpoint.config.items() if k not in GENERATION_KEYS}
-        if prefix := getattr(self, "prefix", ""):
+        if prefix := self.prefix:
             logger.warning("Put %r before each text that you give the exported model.", prefix)
         described["task_specific_params"] = {"summarization": {"prefix": prefix}}
-        return Export(replace(checkpoint, config=described), {"generation_config.json": config})
+        return Export(
+            replace(checkpoint, config=described),
+            {"generation_config.json": config},
+            bool(self.closing),
+        )

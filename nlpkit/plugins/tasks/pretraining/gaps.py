@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from rapidfuzz.distance import LCSseq
 
-from nlpkit.core.text import IDEOGRAPH
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tokenizers.segmenter import words
 
 _UNIT = re.compile(rf"{IDEOGRAPH.pattern}|(?:(?!{IDEOGRAPH.pattern})\w)+")

@@ -7,7 +7,7 @@ from itertools import permutations
 
 import numpy as np
 
-from nlpkit.core.text import lowered
+from nlpkit.helpers.text import lowered
 from nlpkit.plugins.tasks.pretraining.passages import at_least
 
 _MOST_PIECES = 3

@@ -6,16 +6,19 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from nlpkit.core.settings import Settings
-from nlpkit.core.text import IDEOGRAPH
+from nlpkit.helpers.text import IDEOGRAPH
 
 _CLOSERS = "”’」』）》】\"')\\]"
 _ABBREVIATIONS = ("Mr", "Mrs", "Ms", "Dr", "Prof", "St", "No", "Fig", "vs", "al", r"e\.g", r"i\.e")
 _NOT_ABBREVIATED = "".join(rf"(?<!\b{word})" for word in (*_ABBREVIATIONS, "[A-Z]"))
-_SENTENCE_END = re.compile(
-    rf"""(?: [。！？\n]+ | [!?]+(?=[{_CLOSERS}]*(?:\s|$|{IDEOGRAPH.pattern}))
-         | {_NOT_ABBREVIATED}\.+(?=[{_CLOSERS}]*(?:\s+(?![a-z\s])|$)) )[{_CLOSERS}]*\s*""",
-    re.VERBOSE,
-)
+_ENDING = rf"""(?: [。！？\n]+ | [!?]+(?=[{_CLOSERS}]*(?:\s|$|{IDEOGRAPH.pattern}))
+    | (?<={IDEOGRAPH.pattern})\.(?={IDEOGRAPH.pattern})
+    | {_NOT_ABBREVIATED}\.+(?=[{_CLOSERS}]*(?:\s+(?!%s)|$)) )[{_CLOSERS}]*\s*"""
+# In a text that has capitals, a sentence doesn't begin with a small letter.
+_SENTENCE_END = {
+    True: re.compile(_ENDING % r"\s", re.X),
+    False: re.compile(_ENDING % r"[a-z\s]", re.X),
+}
 _CLAUSE_END = re.compile(r"(?:[，；：、]|[,;:](?![0-9]))\s*")
 _LETTERS_PER_TOKEN = 3
 
@@ -28,11 +31,16 @@ class PassageSettings(Settings):
 
 def sentences(text: str) -> list[str]:
     """Parts that add up to the text. Closing quotes stay with their sentence, decimals whole."""
-    return _cut_after(_SENTENCE_END, text)
+    ends, start, quotes = [], 0, 0
+    for match in _SENTENCE_END[text.islower()].finditer(text):
+        quotes += text.count('"', start, start := match.end())
+        # A straight quote that leaves one open begins the next sentence.
+        ends.append(start - (quotes % 2 and text[start - 1] == '"'))
+    return _cut_at(ends, text)
 
 
 def clauses(text: str) -> list[str]:
-    return _cut_after(_CLAUSE_END, text)
+    return _cut_at([match.end() for match in _CLAUSE_END.finditer(text)], text)
 
 
 def at_least(count: int, text: str) -> list[str]:
@@ -66,7 +74,6 @@ def _unless_trivial(passage: str) -> list[str]:
     return [passage] if len(passage.strip()) >= 4 else []
 
 
-def _cut_after(ending: re.Pattern[str], text: str) -> list[str]:
-    ends = [match.end() for match in ending.finditer(text)]
+def _cut_at(ends: list[int], text: str) -> list[str]:
     parts = (text[a:b] for a, b in zip([0, *ends], [*ends, len(text)], strict=True))
     return [part for part in parts if part]

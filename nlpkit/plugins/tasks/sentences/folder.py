@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.json_files import read_json
+from nlpkit.helpers.json_files import read_json
 
 _OLD_POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",

@@ -8,7 +8,7 @@ import numpy as np
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Row
-from nlpkit.core.text import truth
+from nlpkit.helpers.text import truth
 
 Shape = Literal["labelled pairs", "scored pairs", "positive pairs", "triplets"]
 

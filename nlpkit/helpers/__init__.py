@@ -1,0 +1,1 @@
+"""Small things that the engine and the plugins both need."""
