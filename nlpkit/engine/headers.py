@@ -49,7 +49,7 @@ def header_row(rows: Sequence[list[str]], known: Collection[str]) -> int | None:
     for n, row in enumerate(rows[: _MOST_WIDE_TITLE_ROWS + 1]):
         names = [key(cell) for cell in row if cell.strip()]
         is_sure = len(names) == max(filled) and set(names) <= set(known)
-        if is_sure and set(names) - _ID_NAMES and len(rows) > 2 * n + 2:
+        if is_sure and set(names) - _ID_NAMES and len(rows) >= 2 * n + 2:
             logger.warning("The %d rows above the header %r are taken as a title.", n, row[0])
             return n
     row, rest = rows[first], rows[first + 1 : first + 200]
