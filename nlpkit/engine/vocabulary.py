@@ -60,16 +60,9 @@ def fit_vocabulary(
         tokenizer, loader = other.tokenizer(), other.tokenizer_name
         roles += [role for role in _SHARED_ROLES if role in base.special]
 
-    kept, tokens = tokenizer is base, list(recipe.tokens)
-    if invisible := [token for token in tokens if not token.isprintable()]:
-        raise NlpkitError(f"The token {invisible[0]!a} has an invisible character. Remove it.")
-    if source.run and type(tokenizer).add is not Tokenizer.add:
-        tokens += source.run.get("added_tokens", [])  # their embeddings have been trained
-    tokens = own_tokens = [
-        *dict.fromkeys(tokens + new_tokens(tokenizer, texts, recipe.new_tokens, recipe.new_terms))
-    ]
-    spelled = {text.strip() for text in tokenizer.spellings()} if tokens else set()
-    tokens = [token for token in tokens if token not in spelled]
+    kept, own_tokens = tokenizer is base, _wanted_tokens(source, tokenizer, recipe, texts)
+    spelled = {text.strip() for text in tokenizer.spellings()} if own_tokens else set()
+    tokens = [token for token in own_tokens if token not in spelled]
     roles = [role for role in dict.fromkeys(roles) if role not in tokenizer.special]
     if tokens or roles:
         tokenizer.add(tokens, roles)
@@ -92,6 +85,18 @@ def fit_vocabulary(
         *carried.values(),
     )
     return Vocabulary(tokenizer, loader, choice, own_tokens, carried)
+
+
+def _wanted_tokens(
+    source: Source, tokenizer: Tokenizer, recipe: TrainingSettings, texts: Texts
+) -> list[str]:
+    if invisible := [token for token in recipe.tokens if not token.isprintable()]:
+        raise NlpkitError(f"The token {invisible[0]!a} has an invisible character. Remove it.")
+    can_add = type(tokenizer).add is not Tokenizer.add
+    # An earlier run has trained the embeddings of those that it added.
+    earlier = source.run.get("added_tokens", []) if source.run and can_add else []
+    found = new_tokens(tokenizer, texts, recipe.new_tokens, recipe.new_terms)
+    return list(dict.fromkeys([*recipe.tokens, *earlier, *found]))
 
 
 def check_size(tokenizer: Tokenizer, rows: int) -> None:

@@ -22,6 +22,8 @@ from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, passages
 from nlpkit.plugins.tasks.sentences.pooling import pool
 
 _HELD_OUT_EVERY = 10
+# Few passages have a connective, so those that do are mostly used for it.
+_BOOSTS = {"discourse": 20}
 _ON_THE_WHOLE = ("reordering", "distance", "discourse", "relevance")
 
 
@@ -127,7 +129,7 @@ class ErniePretrain(PassageTask, EncodingTask):
     def vary(self, example: Example, rng: np.random.Generator, progress: float) -> Example:
         shares = self.shares(progress)
         # A weighted order, in which the first objective that the passage suits is taken.
-        keys = {name: rng.exponential() / share for name, share in shares.items()}
+        keys = {k: rng.exponential() / share / _BOOSTS.get(k, 1) for k, share in shares.items()}
         for name in [*sorted(keys, key=keys.__getitem__), "masking"]:
             if question := self._question(name, example.data, rng, progress):
                 break
