@@ -284,3 +284,18 @@ def test_the_fused_losses_have_the_gradients_of_their_formulas(backend):
     np.testing.assert_allclose(backend.numpy(uniform), -log_softmax(x).mean(1), rtol=1e-5)
     expected = 0.9 * np.exp(log_softmax(x)) - 0.7 * np.eye(9)[labels] - 0.2 / 9
     np.testing.assert_allclose(backend.numpy(logits.grad), expected, atol=1e-5)
+
+
+def test_paddles_predictors_follow_the_weights_as_they_change():
+    if not has_bf16():
+        pytest.skip("this CPU has no bf16")
+    backend, rng = make_backend("paddle", precision="bf16"), np.random.default_rng(0)
+    x, weight = (
+        rng.normal(size=(130, 400)).astype("f4"),
+        backend.parameter(np.ones((300, 400), "f4")),
+    )
+    for _ in range(4):
+        backend.assign(weight, values := rng.normal(size=(300, 400)).astype("f4"))
+        with backend.inference():
+            found = backend.numpy(backend.linear(backend.tensor(x), weight))
+        np.testing.assert_allclose(found, x @ values.T, atol=0.5)

@@ -184,7 +184,7 @@ def test_token_objectives_have_the_right_labels(tiny_bert, backend_name):
 def test_each_stage_keeps_the_earlier_objectives_and_all_are_reported(tiny_bert, tmp_path):
     relevance = tmp_path / "relevance.tsv"
     relevance.write_text("".join(f"公司{n}\t中标\t{n % 3}\n" for n in range(30)), "utf-8")
-    documents = [f"{TEXT}New {n}。但是，{TEXT}" for n in range(300)]
+    documents = [f"{TEXT}New {n}。{'但是，' * (n % 4 == 0)}好。" for n in range(900)]
     settings = {
         "relevance": relevance,
         "max_steps": 4,

@@ -77,6 +77,10 @@ class Backend(ABC):
     def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
         """Resolve "auto", and raise NlpkitError for what this machine can't do."""
 
+    def __str__(self) -> str:
+        name = type(self).__name__.removesuffix("Backend").lower()
+        return f"{name}, on the {self.device}, in {self.precision}"
+
     def describe(self) -> dict[str, Any]:
         """For `nlpkit doctor`."""
         return {"device": self.device, "precision": self.precision}

@@ -108,7 +108,7 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
     refuse_unknown(plan.given, [plan.machine, own, recipe, *choices.all_settings()], training=True)
     backend = start_backend(backend_kind, plan.machine, own)
     shared = f", in {backend.world} processes" * (backend.world > 1)
-    logger.info("Computing on the %s, in %s%s.", backend.device, backend.precision, shared)
+    logger.info("Backend: %s%s.", backend, shared)
     identity = _identity(plan)
     if any(other != identity for other in backend.exchange(identity)):
         raise NlpkitError("The processes of this run were given different settings or data.")

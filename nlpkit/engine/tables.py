@@ -75,12 +75,7 @@ def read_table(file: DataFile, names: Collection[str]) -> Table:
         quoted = bool(from_first_quote) and _tabs_are_quoted(
             sample if has_quotes else from_first_quote
         )
-    # Typed by hand, with a space after every separator.
-    spaced = (
-        quoted
-        and separator != "\t"
-        and not re.search(rf"\{separator}[^ \n]", re.sub('"[^"]*"', '""', "".join(sample)))
-    )
+    spaced = quoted and separator != "\t" and _is_spaced("".join(sample), separator)
 
     def rows() -> Numbered:
         cells = _quoted_rows(file, separator, spaced) if quoted else _plain_rows(file, separator)
@@ -92,6 +87,12 @@ def read_table(file: DataFile, names: Collection[str]) -> Table:
 
     format = f"separated by {_SEPARATOR_NAMES[separator]}" if separator else "lines"
     return Table(file.name, rows, format, delimited=is_sheet or bool(separator), spaced=spaced)
+
+
+def _is_spaced(text: str, separator: str) -> bool:
+    """Typed by hand, with a space after every separator that no quote follows."""
+    after = set(re.findall(f"{re.escape(separator)}(.)", re.sub('"[^"]*"', '""', text)))
+    return after - {'"'} == {" "}
 
 
 def _sample(lines: Iterable[str]) -> list[str]:
@@ -136,7 +137,8 @@ def _as_row(item: Any) -> Any:
 
 
 def _json_table(file: DataFile, sample: list[str]) -> Table:
-    one_a_line = file.suffix in (".jsonl", ".ndjson") and not "".join(sample[:1]).startswith("[[")
+    opens_array = re.match(r"\[\s*([\[{]|$)", "".join(sample[:1]))
+    one_a_line = file.suffix in (".jsonl", ".ndjson") and not opens_array
     if one_a_line or not sample or (sample[1:] and _is_json(sample[0])):
         return Table(file.name, partial(_json_lines, file), "JSON Lines")
     whole = _parse_json(file.name, file.whole_json(), 1)

@@ -86,8 +86,12 @@ class PaddleBackend(EagerBackend):
         return "bf16" if paddle.device.cuda.get_device_capability()[0] >= 8 else "fp16"
 
     def _float_precision(self) -> str:
-        """On a CPU, bf16 serves only the large linear layers, and only in predicting."""
+        """On a CPU, bf16 serves only the large linear layers, and only in a process that just predicts."""
         return "fp32" if self.device == "cpu" else super()._float_precision()
+
+    def __str__(self) -> str:
+        """As a run shows it."""
+        return super().__str__().replace("cpu, in bf16", "cpu, in fp32")
 
     def describe(self) -> dict[str, Any]:
         paths = ["no padding in linear layers", "fused AdamW"]
@@ -151,6 +155,8 @@ class PaddleBackend(EagerBackend):
         return np.asarray((self.float32(x) if x.is_floating_point() else x).numpy())
 
     def optimizer(self, groups: Sequence[tuple[list[Tensor], float]], clip: float) -> Optimizer:
+        # Each evaluation would make its predictors again, and Paddle doesn't free the old ones.
+        self._uses_predictors = False
         return PaddleAdamW(self, groups, clip)
 
     def take(self, table: Tensor, rows: Array) -> Tensor:

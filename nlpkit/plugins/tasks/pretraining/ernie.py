@@ -22,8 +22,9 @@ from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, passages
 from nlpkit.plugins.tasks.sentences.pooling import pool
 
 _HELD_OUT_EVERY = 10
-# Few passages have a connective, so those that do are mostly used for it.
-_BOOSTS = {"discourse": 20}
+# Few passages have a connective, so those that do are mostly used for it. Masking comes with every
+# other objective, so it seldom needs a passage to itself.
+_BOOSTS = {"discourse": 20, "masking": 0.01}
 _ON_THE_WHOLE = ("reordering", "distance", "discourse", "relevance")
 
 
@@ -38,7 +39,7 @@ class ErnieSettings(PassageSettings, EncodingSettings):
         Field(
             None,
             description="The objectives that each stage adds, as A,B+C. Default: masking, "
-            "capitalisation+token-document, reordering+distance, discourse+relevance",
+            "distance+relevance, reordering+discourse, capitalisation+token-document",
         )
     )
     mask_share: float = Field(0.15, gt=0, lt=1, description="Chance that a word or term is masked")
@@ -91,11 +92,12 @@ class ErniePretrain(PassageTask, EncodingTask):
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
+        # Those that are slowest to learn come first, and so get the most steps.
         stages = settings.stages or [
             ["masking"],
+            ["distance", "relevance"][: 1 + bool(settings.relevance)],
+            ["reordering", "discourse"],
             ["capitalisation", "token-document"],
-            ["reordering", "distance"],
-            ["discourse", "relevance"][: 1 + bool(settings.relevance)],
         ]
         if any("relevance" in stage for stage in stages) and len(settings.relevance) < 2:
             raise NlpkitError("The relevance objective needs rows: add --set relevance=FILE.")
