@@ -111,7 +111,7 @@ def race(title, work, arguments, scratch):
     with ExitStack() as stack:
         contenders = []
         for name, (function, changes) in work.contenders.items():
-            if not arguments.only or any(word in name for word in arguments.only):
+            if not arguments.only or any(word in f"{name}." for word in arguments.only):
                 case = {"device": arguments.device, "scratch": scratch} | work.case | changes
                 contenders.append(Contender(name, function, case, scratch))
                 stack.enter_context(contenders[-1].process)
@@ -145,7 +145,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--sms-run", help="A trained unilm-sms run, for the work `restore`")
     parser.add_argument(
-        "--only", action="append", help="Run the contenders with this in their name"
+        "--only", action="append", help="Run the contenders with this in their name; a dot ends it"
     )
     parser.add_argument("--titled", help="Run the races with this in their title")
     arguments = parser.parse_args()

@@ -156,15 +156,16 @@ def gaps(_, folder):
         print(f"{name:12}{seconds[0] / seconds[1]:6.0f}x  {same} of {len(units)} passages the same")
 
 
-def serve(model, folder):
+def serve(model, folder, count=10_000):
     """32 clients, each with one input a request, against the same inputs offline."""
-    loaded, texts = nlpkit.load(model), list(dict.fromkeys(spliced(12_000)))[:10_000]
+    loaded, texts = nlpkit.load(model), list(dict.fromkeys(spliced(12_000)))[:count]
+    part = len(texts) // 5
     embeds = loaded.choices.task_name == "sentence-transformer"
     offline = loaded.embed if embeds else loaded.predict
     offline(texts[:64])
     started = time.perf_counter()
-    offline(texts[:2000])
-    rate = 2000 / (time.perf_counter() - started)
+    offline(texts[:part])
+    rate = part / (time.perf_counter() - started)
     command = [sys.executable, "-m", "nlpkit", "serve", model, "--port", "0", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         port = urlsplit(json.loads(server.stdout.readline())["url"]).port
@@ -189,14 +190,14 @@ def serve(model, folder):
             await asyncio.gather(*(client(waiting) for _ in range(32)))
 
         try:
-            for start in range(0, len(texts), 2000):
+            for start in range(0, len(texts), part):
                 started = time.perf_counter()
-                asyncio.run(load(iter(texts[start : start + 2000])))
-                served = 2000 / (time.perf_counter() - started)
+                asyncio.run(load(iter(texts[start : start + part])))
+                served = part / (time.perf_counter() - started)
                 status = Path(f"/proc/{server.pid}/status").read_text()
                 megabytes = int(status.partition("VmRSS:")[2].split()[0]) / 1024
                 print(
-                    f"{start + 2000:6} requests {served:5.0f}/s, "
+                    f"{start + part:6} requests {served:5.0f}/s, "
                     f"{served / rate:.0%} of offline, {megabytes:.0f} MB"
                 )
         finally:
@@ -228,6 +229,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (memory, growth, pretraining, gaps, search, serve)}
     parser.add_argument("what", choices=parts)
     parser.add_argument("model", nargs="?")
+    parser.add_argument("--requests", type=int, help="For serve: 10,000")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        parts[arguments.what](arguments.model, Path(scratch))
+        parts[arguments.what](arguments.model, Path(scratch), *filter(None, [arguments.requests]))

@@ -24,6 +24,7 @@ RANDENG = {
     "d_model": 768,
     "activation_function": "relu",
     "scale_embedding": True,
+    "normalize_before": True,  # which CTranslate2 looks for
     "forced_eos_token_id": None,
     **{
         f"{side}_{key}": size

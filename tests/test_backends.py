@@ -21,6 +21,12 @@ ROWS = [
 ]
 
 
+@pytest.fixture
+def predictors_at_once(monkeypatch):
+    make_backend("paddle")
+    monkeypatch.setattr("nlpkit.plugins.backends.paddle_backend._ROWS_BEFORE_A_PREDICTOR", 0)
+
+
 def losses(task, steps=4, **settings):
     recipe = TrainingSettings(
         tokenizer="lossless", max_steps=steps, batch_size=4, lr=3e-3, **settings
@@ -238,6 +244,7 @@ def test_flex_attention_and_graphs_change_nothing(
 
 @pytest.mark.parametrize("activation", [None, "gelu", "relu"])
 @pytest.mark.parametrize(("name", "precision"), [("torch", "int8"), ("paddle", "bf16")])
+@pytest.mark.usefixtures("predictors_at_once")
 def test_reduced_linear_layers_are_close_and_keep_rows_apart(name, precision, activation):
     """torch's int8 operations are private. This fails if they change or go away."""
     if not (has_bf16() if name == "paddle" else "avx512_vnni" in cpu_description()):
@@ -286,7 +293,7 @@ def test_the_fused_losses_have_the_gradients_of_their_formulas(backend):
     np.testing.assert_allclose(backend.numpy(logits.grad), expected, atol=1e-5)
 
 
-def test_paddles_predictors_follow_the_weights_as_they_change():
+def test_paddles_predictors_follow_the_weights_as_they_change(predictors_at_once):
     if not has_bf16():
         pytest.skip("this CPU has no bf16")
     backend, rng = make_backend("paddle", precision="bf16"), np.random.default_rng(0)

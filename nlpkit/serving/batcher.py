@@ -72,7 +72,9 @@ class Batcher:
 
     def _next_batch(self) -> list[_Request]:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._closed)
+            # Waking now and then lets a handler run for a signal that another thread was given.
+            while not (self._waiting or self._closed):
+                self._changed.wait(0.2)
             self._changed.wait_for(lambda: len(self._waiting) >= self._expected, self._patience)
             batch: list[_Request] = []
             rest, size = [], 0

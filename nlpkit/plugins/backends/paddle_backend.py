@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -30,8 +31,8 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "tanh": paddle.tanh,
 }
-# A predictor takes 50 ms to make, and gains little on less than this.
-_PREDICTOR_WEIGHTS = 100_000
+# A predictor takes 50 ms to make, which a small weight or a small job never earns back.
+_PREDICTOR_WEIGHTS, _ROWS_BEFORE_A_PREDICTOR = 100_000, 10_000
 
 
 class PaddleAdamW(ClippedAdamW):
@@ -74,6 +75,7 @@ class PaddleBackend(EagerBackend):
                 f"Paddle can't compute in {self.precision} on this {self.device.upper()}. "
                 "Use --precision auto, or --backend torch."
             )
+        self._rows_seen: Counter[int] = Counter()
         self._uses_predictors = (self.device, self.precision) == ("cpu", "bf16")
         self._place = paddle.set_device(self.device)
 
@@ -86,7 +88,7 @@ class PaddleBackend(EagerBackend):
         return "bf16" if paddle.device.cuda.get_device_capability()[0] >= 8 else "fp16"
 
     def _float_precision(self) -> str:
-        """On a CPU, bf16 serves only the large linear layers, and only in a process that just predicts."""
+        """On a CPU, bf16 serves only the large linear layers, and only outside a run."""
         return "fp32" if self.device == "cpu" else super()._float_precision()
 
     def __str__(self) -> str:
@@ -179,7 +181,9 @@ class PaddleBackend(EagerBackend):
         activate, predicts = _ACTIVATIONS[activation], self._rng is None
         is_large = x.shape[0] >= TILE_ROWS and math.prod(weight.shape) >= _PREDICTOR_WEIGHTS
         if self._uses_predictors and predicts and is_large:
-            return self._prepared("linear", PredictorLinear, weight, bias, activate)(x)
+            self._rows_seen[id(weight)] += x.shape[0]
+            if self._rows_seen[id(weight)] > _ROWS_BEFORE_A_PREDICTOR:
+                return self._prepared("linear", PredictorLinear, weight, bias, activate)(x)
         if bias is not None and self._trains_on_cpu:
             return activate(paddle_cpu.Linear.apply(x, weight, bias))
         y = self.matmul(x, self._lower_weight(weight), transpose_b=True)
