@@ -24,7 +24,9 @@ RANDENG = {
     "d_model": 768,
     "activation_function": "relu",
     "scale_embedding": True,
-    "normalize_before": True,  # which CTranslate2 looks for
+    # CTranslate2 looks for these two, which published configs have.
+    "normalize_before": True,
+    "normalize_embedding": False,
     "forced_eos_token_id": None,
     **{
         f"{side}_{key}": size
