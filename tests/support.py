@@ -54,9 +54,10 @@ def save_tiny_bert(folder, scale=0.05, **changes):
     return folder
 
 
-def make_backend(name, device="cpu", precision="fp32"):
+def make_backend(name, device="cpu", precision="fp32", **settings):
     try:
-        return registry().load("backend", name)(device, precision)
+        kind = registry().load("backend", name)
+        return kind(device, precision, kind.Settings(**settings))
     except NlpkitError as error:
         if "No GPU" in str(error) or "not installed" in str(error):
             pytest.skip(str(error).partition(".")[0])

@@ -4,14 +4,14 @@ import sys
 
 import numpy as np
 import pytest
-from support import in_new_process, log_softmax, make_backend, make_task, tiny_for
+from support import log_softmax, make_backend, make_task, tiny_for
 
 from nlpkit import NlpkitError
 from nlpkit.core.backend import Heads
 from nlpkit.core.tokens import Tokens
 from nlpkit.engine.settings import TrainingSettings
 from nlpkit.engine.training import Trainer, batches, learning_rate
-from nlpkit.plugins.backends.host import cpu_description, has_bf16, mkl_cpu_type
+from nlpkit.plugins.backends.host import has_bf16, mkl_cpu_type
 
 ROWS = [
     ("加微信领红包", "加微信"),
@@ -19,12 +19,6 @@ ROWS = [
     ("公司中标", "中标金额万元"),
     ("天地", "人"),
 ]
-
-
-@pytest.fixture
-def predictors_at_once(monkeypatch):
-    make_backend("paddle")
-    monkeypatch.setattr("nlpkit.plugins.backends.paddle_backend._ROWS_BEFORE_A_PREDICTOR", 0)
 
 
 def losses(task, steps=4, **settings):
@@ -140,7 +134,7 @@ def test_mixed_precision_follows_fp32(backend_name, device, precision, tiny_bert
 
 
 def test_torch_gpu_attention_agrees_when_run_on_the_cpu(tiny_bert):
-    backend = make_backend("torch")
+    backend = make_backend("torch", kernels=False)
     task = make_task("ernie-gen", tiny_bert, backend)
     with backend.inference():
         plain = task.loss(task.encode(ROWS))
@@ -191,17 +185,18 @@ def test_importing_paddle_leaves_the_users_settings_alone(monkeypatch):
 @pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh", "relu", "silu", "tanh"])
 def test_packed_weights_give_the_public_paths_result(activation):
     """The packed operations are private to torch. This fails if they change or go away."""
-    backend = make_backend("torch")
-    assert backend._ready_linear or platform.machine() != "x86_64"
+    backend = make_backend("torch", kernels=False)
+    assert backend._packs or platform.machine() != "x86_64"
     rng = np.random.default_rng(0)
     x, weight, bias = (backend.tensor(rng.normal(size=s).astype("f4")) for s in ((5, 9), (7, 9), 7))
     with backend.inference():
         packed = backend.linear(x, weight, bias, activation)
-        backend._ready_linear = None
+        backend._packs = False
         np.testing.assert_allclose(packed, backend.linear(x, weight, bias, activation), atol=1e-5)
 
 
-def test_padding_in_groups_changes_nothing(backend, tiny_bert):
+def test_padding_in_groups_changes_nothing(backend_name, device, tiny_bert):
+    backend = make_backend(backend_name, device, kernels=False)
     backbone = make_task("unilm-sms", tiny_bert, backend).backbone
     sequences = [[7] * 3, [8] * 4, [9, 10] * 70, [11] * 2]
     assert len(backend.plan_attention(Tokens.bidirectional(sequences), Heads(4, 1.0))) > (
@@ -220,7 +215,7 @@ def test_flex_attention_and_graphs_change_nothing(
     model_type, decoder, device, tmp_path, monkeypatch
 ):
     """On a CPU, a recording is the step itself, tied to the tensors that it first saw."""
-    backend, recordings = make_backend("torch", device), []
+    backend, recordings = make_backend("torch", device, kernels=False), []
     settings = {"decoder": decoder, "min_length": 9, "max_target_length": 20}
     task = make_task("ernie-gen", tiny_for(tmp_path, model_type, ROWS), backend, **settings)
 
@@ -242,45 +237,6 @@ def test_flex_attention_and_graphs_change_nothing(
     assert 0 < len(recordings) < 10
 
 
-@pytest.mark.parametrize("activation", [None, "gelu", "relu"])
-@pytest.mark.parametrize(("name", "precision"), [("torch", "int8"), ("paddle", "bf16")])
-@pytest.mark.usefixtures("predictors_at_once")
-def test_reduced_linear_layers_are_close_and_keep_rows_apart(name, precision, activation):
-    """torch's int8 operations are private. This fails if they change or go away."""
-    if not (has_bf16() if name == "paddle" else "avx512_vnni" in cpu_description()):
-        pytest.skip(f"this CPU has no {precision}")
-    rng = np.random.default_rng(0)
-    x, weight, bias = (
-        rng.normal(size=shape).astype("f4") for shape in ((300, 400), (300, 400), 300)
-    )
-    x[0], x[1] = 1000 * x[0], 0
-    results = []
-    for backend in (make_backend(name), make_backend(name, precision=precision)):
-        with backend.inference():
-            results.append(
-                backend.numpy(backend.linear(*map(backend.tensor, (x, weight, bias)), activation))
-            )
-    errors = np.linalg.norm(results[1] - results[0], axis=1) / np.linalg.norm(results[0], axis=1)
-    assert 1e-4 < errors.max() < 0.03
-
-
-@pytest.mark.parametrize("instructions", ["AVX512_CORE", "AVX2"])
-def test_older_cpus_get_fp32_and_the_same_outputs(instructions, backend_name, copiers):
-    older = {
-        "ONEDNN_MAX_CPU_ISA": instructions,
-        "ATEN_CPU_CAPABILITY": "avx2",
-        "MKL_DEBUG_CPU_TYPE": "5",
-    }
-    command = ["predict", copiers["unilm-sms"], "公司中标金额", "--backend", backend_name]
-    shown = "from nlpkit.core.registry import registry; "
-    shown += "print(registry().load('backend', sys.argv[-1])('cpu').precision)"
-    done = in_new_process(*command, after=f"exec({shown!r})", **older)
-    assert done.stdout == "公司中标金额\nfp32\n"
-    if backend_name == "torch":
-        done = in_new_process(*command, "--precision", "int8", **older)
-        assert done.stdout == "公司中标金额\n" or "int8 needs a CPU with VNNI" in done.stderr
-
-
 def test_the_fused_losses_have_the_gradients_of_their_formulas(backend):
     rng = np.random.default_rng(0)
     x, labels = rng.normal(size=(4, 9)).astype("f4") * 40, np.array([0, 8, 3, 3])
@@ -291,18 +247,3 @@ def test_the_fused_losses_have_the_gradients_of_their_formulas(backend):
     np.testing.assert_allclose(backend.numpy(uniform), -log_softmax(x).mean(1), rtol=1e-5)
     expected = 0.9 * np.exp(log_softmax(x)) - 0.7 * np.eye(9)[labels] - 0.2 / 9
     np.testing.assert_allclose(backend.numpy(logits.grad), expected, atol=1e-5)
-
-
-def test_paddles_predictors_follow_the_weights_as_they_change(predictors_at_once):
-    if not has_bf16():
-        pytest.skip("this CPU has no bf16")
-    backend, rng = make_backend("paddle", precision="bf16"), np.random.default_rng(0)
-    x, weight = (
-        rng.normal(size=(130, 400)).astype("f4"),
-        backend.parameter(np.ones((300, 400), "f4")),
-    )
-    for _ in range(4):
-        backend.assign(weight, values := rng.normal(size=(300, 400)).astype("f4"))
-        with backend.inference():
-            found = backend.numpy(backend.linear(backend.tensor(x), weight))
-        np.testing.assert_allclose(found, x @ values.T, atol=0.5)

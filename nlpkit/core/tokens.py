@@ -37,9 +37,8 @@ class Tokens:
     def bidirectional(cls, sequences: Sequence[Sequence[int]]) -> Self:
         ids = np.fromiter(chain.from_iterable(sequences), np.int64)
         lengths = np.array([len(sequence) for sequence in sequences])
-        positions = np.arange(len(ids)) - (np.cumsum(lengths) - lengths).repeat(lengths)
         zeros = np.zeros_like(ids)
-        return cls(ids, positions, zeros, zeros, zeros, zeros, lengths)
+        return cls(ids, count_up(lengths), zeros, zeros, zeros, zeros, lengths)
 
     @classmethod
     def join(cls, *parts: Self) -> Self:
@@ -77,6 +76,10 @@ class Tokens:
     def starts(self) -> Array:
         return np.asarray(np.cumsum(self.lengths) - self.lengths)
 
+    @property
+    def are_bidirectional(self) -> bool:
+        return bool(self.levels.max() <= self.reaches.min())
+
     def visibility(self) -> Array:
         """[sequences, longest, longest]: whether i sees j. Padding sees itself alone."""
         index, real = grid(self.starts, self.lengths)
@@ -84,6 +87,11 @@ class Tokens:
         reaches = np.where(real, self.reaches[index], -UNSEEN)
         sees = levels[:, None, :] <= reaches[:, :, None]
         return np.asarray(sees | np.eye(index.shape[1], dtype=bool))
+
+
+def count_up(counts: Array) -> Array:
+    """range(count) for each count, end to end."""
+    return np.asarray(np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts))
 
 
 def grid(starts: Array, lengths: Array) -> tuple[Array, Array]:

@@ -69,8 +69,7 @@ class PlannedAttention(Backend):
 
     def _group(self, tokens: Tokens, heads: Heads) -> Group:
         padded, real = grid(tokens.starts, tokens.lengths)
-        bidirectional = tokens.levels.max() <= tokens.reaches.min()
-        sees = real[:, None, :] if bidirectional else tokens.visibility()
+        sees = real[:, None, :] if tokens.are_bidirectional else tokens.visibility()
         positions = tokens.positions[padded]
         longest = positions[[tokens.lengths.argmax()]]
         if (positions == longest)[real].all():

@@ -5,10 +5,7 @@ from typing import Any
 import numpy as np
 
 from nlpkit.core.backend import Backend, Cache, Tensor
-from nlpkit.core.tokens import Array, Tokens
-
-# Dropping lanes copies the stores, so idle ones stay until there are enough of them.
-_SHARE_IDLE_BEFORE_DROP = 0.2
+from nlpkit.core.tokens import Array, Tokens, count_up
 
 
 class LaneCache(Cache):
@@ -17,6 +14,9 @@ class LaneCache(Cache):
     A row is a list of slots in its source's lane. So beams share the source and their common
     beginnings, reordering them copies nothing, and a dropped beam's slots are used again.
     """
+
+    # Dropping lanes copies the stores, so idle ones stay until there are enough of them.
+    share_idle_before_drop = 0.2
 
     def __init__(self, backend: Backend, rows: int, block: int) -> None:
         self.lengths = np.zeros(rows, dtype=np.int64)
@@ -36,7 +36,7 @@ class LaneCache(Cache):
         lanes = self.lanes.repeat(lengths)
         counts = np.bincount(lanes, minlength=len(self.positions))
         columns = np.empty_like(lanes)
-        columns[np.argsort(lanes, kind="stable")] = _count_up(counts)
+        columns[np.argsort(lanes, kind="stable")] = count_up(counts)
         padded = np.zeros((len(counts), counts.max()), dtype=np.int64)
         padded[lanes, columns] = np.arange(len(lanes))
         return padded, lanes * padded.shape[1] + columns
@@ -52,7 +52,7 @@ class LaneCache(Cache):
             self._grow(-(-missing // self._block) * self._block)
             used = _widened(used, self.positions.shape[1])
         slots = np.argsort(used, axis=1, kind="stable")[:, :longest]
-        places = self.lengths[owners] + _count_up(tokens.lengths)
+        places = self.lengths[owners] + count_up(tokens.lengths)
         self._slots[owners, places] = slots.ravel()[packed]
         np.put_along_axis(self.positions, slots, tokens.positions[padded], axis=1)
 
@@ -71,7 +71,7 @@ class LaneCache(Cache):
         self.lengths, self.lanes = self.lengths[rows], self.lanes[rows]
         self._slots = self._slots[rows]
         busy, lanes = np.unique(self.lanes, return_inverse=True)
-        if 1 - len(busy) / len(self.positions) >= _SHARE_IDLE_BEFORE_DROP:
+        if 1 - len(busy) / len(self.positions) >= self.share_idle_before_drop:
             self.lanes, self.positions = lanes, self.positions[busy]
             for key, store in self.stores.items():
                 self.stores[key] = self._take_lanes(store, busy)
@@ -83,17 +83,16 @@ class LaneCache(Cache):
         return kept.reshape([len(lanes), *store.shape[1:]])
 
     def _grow(self, slots: int) -> None:
-        capacity = self.positions.shape[1] + slots
-        self.positions = _widened(self.positions, capacity)
-        self._slots = _widened(self._slots, capacity)
+        capacity = self.positions.shape[1]
+        self.positions = _widened(self.positions, capacity + slots)
+        self._slots = _widened(self._slots, capacity + slots)
         for key, store in self.stores.items():
             if not key[1].startswith("memory"):
-                room = store.new_zeros([*store.shape[:2], slots, store.shape[3]])
-                self.stores[key] = self._backend.concat([store, room], axis=2)
+                self.stores[key] = self._with_room(store, capacity, slots)
 
-
-def _count_up(counts: Array) -> Array:
-    return np.asarray(np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts))
+    def _with_room(self, store: Tensor, capacity: int, slots: int) -> Tensor:
+        room = store.new_zeros([*store.shape[:2], slots, store.shape[3]])
+        return self._backend.concat([store, room], axis=2)
 
 
 def _widened(table: Array, width: int) -> Array:

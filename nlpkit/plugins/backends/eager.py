@@ -72,8 +72,8 @@ class EagerBackend(PlannedAttention):
     def _sum_across(self, x: Tensor) -> None: ...
 
     def _float_precision(self) -> str:
-        """What all but the linear layers compute in."""
-        return self._fastest_precision() if self.precision == "int8" else self.precision
+        """What the framework's own operations compute in."""
+        return "fp32" if self.precision == "int8" else self.precision
 
     def sum_across_processes(self, tensors: Sequence[Tensor]) -> None:
         try:

@@ -51,3 +51,7 @@ def has_bf16() -> bool:
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "ALL")).upper()
     allowed = any(name in limit for name in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
     return allowed and not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu_description().split())
+
+
+def has_amx() -> bool:
+    return "amx_bf16" in cpu_description().split()

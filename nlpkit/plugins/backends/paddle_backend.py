@@ -1,11 +1,10 @@
 """The paddle backend."""
 
-import math
 import os
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,11 +14,11 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends import paddle_cpu
 from nlpkit.plugins.backends.attention import Padding
-from nlpkit.plugins.backends.eager import EagerBackend
+from nlpkit.plugins.backends.compiled import CompiledBackend
 from nlpkit.plugins.backends.host import has_bf16, thread_count
+from nlpkit.plugins.backends.kernels.launching import Team
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 from nlpkit.plugins.backends.paddle_import import paddle
-from nlpkit.plugins.backends.paddle_inference import TILE_ROWS, PredictorLinear
 
 functional = paddle.nn.functional
 
@@ -31,8 +30,6 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "tanh": paddle.tanh,
 }
-# A predictor takes 50 ms to make, which a small weight or a small job never earns back.
-_PREDICTOR_WEIGHTS, _ROWS_BEFORE_A_PREDICTOR = 100_000, 10_000
 
 
 class PaddleAdamW(ClippedAdamW):
@@ -59,7 +56,19 @@ class PaddleAdamW(ClippedAdamW):
                 )
 
 
-class PaddleBackend(EagerBackend):
+class _Memory:
+    """A tensor's own, for NumPy. Paddle's `numpy` copies it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "shape": tuple(tensor.shape),
+            "typestr": "f4",
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+class PaddleBackend(CompiledBackend):
     gpu_advice = (
         "Check that nvidia-smi sees one, and that the paddle-gpu extra is installed "
         "in place of the paddle extra."
@@ -68,15 +77,13 @@ class PaddleBackend(EagerBackend):
 
     def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
         super().__init__(device, precision, settings)
-        if self.precision not in (
-            ("fp32", self._fastest_precision()) if self.device == "cpu" else self._dtypes
-        ):
-            raise NlpkitError(
-                f"Paddle can't compute in {self.precision} on this {self.device.upper()}. "
-                "Use --precision auto, or --backend torch."
-            )
-        self._rows_seen: Counter[int] = Counter()
-        self._uses_predictors = (self.device, self.precision) == ("cpu", "bf16")
+        if self.device == "cpu" and self.precision != "fp32" and not self._team:
+            if precision != "auto":
+                raise NlpkitError(
+                    f"Paddle can't compute in {precision} on this CPU. "
+                    "Use --precision auto, or --backend torch."
+                )
+            self.precision = "fp32"
         self._place = paddle.set_device(self.device)
 
     def _has_gpu(self) -> bool:
@@ -88,7 +95,7 @@ class PaddleBackend(EagerBackend):
         return "bf16" if paddle.device.cuda.get_device_capability()[0] >= 8 else "fp16"
 
     def _float_precision(self) -> str:
-        """On a CPU, bf16 serves only the large linear layers, and only outside a run."""
+        """On a CPU, Paddle has only fp32. bf16 serves the kernels, and so not training."""
         return "fp32" if self.device == "cpu" else super()._float_precision()
 
     def __str__(self) -> str:
@@ -96,18 +103,29 @@ class PaddleBackend(EagerBackend):
         return super().__str__().replace("cpu, in bf16", "cpu, in fp32")
 
     def describe(self) -> dict[str, Any]:
-        paths = ["no padding in linear layers", "fused AdamW"]
+        described = super().describe()
         if self.device == "cpu":
-            paths += ["pooled dropout masks", "gradients by matrix products"]
-            paths += ["MKL's AMD path"] * ("MKL_DEBUG_CPU_TYPE" in os.environ)
-            paths += ["Paddle Inference, to predict in bf16"] * self._uses_predictors
+            described["fast_paths"] += ["gradients by matrix products"]
+            described["fast_paths"] += ["MKL's AMD path"] * ("MKL_DEBUG_CPU_TYPE" in os.environ)
         count = paddle.device.cuda.device_count() if self._has_gpu() else 0
-        return super().describe() | {
+        return described | {
             "version": paddle.__version__,
             "gpus": [paddle.device.cuda.get_device_name(n) for n in range(count)],
             "threads": thread_count(),
-            "fast_paths": paths,
         }
+
+    def _find_team(self) -> Team:
+        threads = thread_count()
+        return Team(str(Path(paddle.__file__).with_name("libs") / "libiomp5.so"), lambda: threads)
+
+    def _records_gradients(self) -> bool:
+        return bool(paddle.is_grad_enabled())
+
+    def _view(self, x: Tensor) -> Array:
+        return np.asarray(_Memory(self.float32(x).contiguous()))
+
+    def _empty(self, rows: int, columns: int) -> Tensor:
+        return paddle.empty([rows, columns], paddle.float32)
 
     def _cast(self, x: Tensor, dtype: Any) -> Tensor:
         return x if x.dtype == dtype else x.astype(dtype)
@@ -157,8 +175,6 @@ class PaddleBackend(EagerBackend):
         return np.asarray((self.float32(x) if x.is_floating_point() else x).numpy())
 
     def optimizer(self, groups: Sequence[tuple[list[Tensor], float]], clip: float) -> Optimizer:
-        # Each evaluation would make its predictors again, and Paddle doesn't free the old ones.
-        self._uses_predictors = False
         return PaddleAdamW(self, groups, clip)
 
     def take(self, table: Tensor, rows: Array) -> Tensor:
@@ -175,15 +191,10 @@ class PaddleBackend(EagerBackend):
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return paddle.concat(list(parts), axis)
 
-    def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+    def _own_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
     ) -> Tensor:
-        activate, predicts = _ACTIVATIONS[activation], self._rng is None
-        is_large = x.shape[0] >= TILE_ROWS and math.prod(weight.shape) >= _PREDICTOR_WEIGHTS
-        if self._uses_predictors and predicts and is_large:
-            self._rows_seen[id(weight)] += x.shape[0]
-            if self._rows_seen[id(weight)] > _ROWS_BEFORE_A_PREDICTOR:
-                return self._prepared("linear", PredictorLinear, weight, bias, activate)(x)
+        activate = _ACTIVATIONS[activation]
         if bias is not None and self._trains_on_cpu:
             return activate(paddle_cpu.Linear.apply(x, weight, bias))
         y = self.matmul(x, self._lower_weight(weight), transpose_b=True)
@@ -200,7 +211,7 @@ class PaddleBackend(EagerBackend):
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
         return paddle.matmul(self.lower(a), self.lower(b), transpose_y=transpose_b)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    def _own_layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         x = self.float32(x)
         if bias is None:
             # A product with ones is Paddle's quick way to average on a CPU.

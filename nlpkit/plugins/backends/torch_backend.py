@@ -18,12 +18,13 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.backends import torch_cpu, torch_gpu
 from nlpkit.plugins.backends.attention import Group, Padding
-from nlpkit.plugins.backends.eager import EagerBackend, EagerSettings
-from nlpkit.plugins.backends.host import has_bf16, keep_few_kernels
+from nlpkit.plugins.backends.compiled import CompiledBackend, CompiledSettings
+from nlpkit.plugins.backends.host import has_amx, has_bf16, keep_few_kernels
+from nlpkit.plugins.backends.kernels.launching import Team
 from nlpkit.plugins.backends.torch_training import CrossEntropy, TorchAdamW
 
 
-class TorchSettings(EagerSettings):
+class TorchSettings(CompiledSettings):
     flex_attention: bool = Field(
         False, description="torch, on a GPU: attention with no padding. It has never run on one"
     )
@@ -32,7 +33,7 @@ class TorchSettings(EagerSettings):
     )
 
 
-class TorchBackend(EagerBackend):
+class TorchBackend(CompiledBackend):
     Settings = TorchSettings
     gpu_advice = "Check that nvidia-smi sees one, and that this is a CUDA build of torch."
     _dtypes: ClassVar = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -41,26 +42,34 @@ class TorchBackend(EagerBackend):
         super().__init__(device, precision, settings)
         keep_few_kernels()
         self._place = torch.device("cuda" if self.device == "gpu" else "cpu")
-        self._ready_linear = self._choose_linear()
-
-    def _choose_linear(self) -> Any:
-        kind = torch_cpu.Int8Linear if self.precision == "int8" else torch_cpu.PackedLinear
-        if self.device == "cpu" and torch_cpu.works(kind, self._dtype):
-            return kind
-        if self.precision == "int8":
-            raise NlpkitError("int8 needs a CPU with VNNI or AMX. Use --precision auto.")
-        return None
+        self._packs = self.device == "cpu" and not self._team and torch_cpu.can_pack(self._dtype)
 
     def describe(self) -> dict[str, Any]:
-        paths = ["no padding in linear layers", "fused AdamW"]
-        paths += [self._ready_linear.about] if self._ready_linear else []
-        paths += ["fused attention" if self.device == "gpu" else "pooled dropout masks"]
-        return super().describe() | {
+        described = super().describe()
+        described["fast_paths"] += ["packed weights with fused activations"] * self._packs
+        described["fast_paths"] += ["fused attention"] * (self.device == "gpu")
+        return described | {
             "version": torch.__version__,
             "gpus": [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())],
             "threads": torch.get_num_threads(),
-            "fast_paths": paths,
         }
+
+    def _gains_from_kernels(self) -> bool:
+        """oneDNN can use AMX, which the kernels don't."""
+        return super()._gains_from_kernels() and not (self.precision == "bf16" and has_amx())
+
+    def _find_team(self) -> Team:
+        return Team(torch._C.__file__, torch.get_num_threads)
+
+    def _records_gradients(self) -> bool:
+        return bool(torch.is_grad_enabled())
+
+    def _view(self, x: Tensor) -> Array:
+        view: Array = self.float32(x).contiguous().numpy()
+        return view
+
+    def _empty(self, rows: int, columns: int) -> Tensor:
+        return torch.empty(rows, columns, dtype=torch.float32)
 
     def _has_gpu(self) -> bool:
         return bool(torch.cuda.is_available())
@@ -71,7 +80,7 @@ class TorchBackend(EagerBackend):
         return "bf16" if has_bf16() else "fp32"
 
     def _cast(self, x: Tensor, dtype: Any) -> Tensor:
-        return x.to(dtype)
+        return x if x.dtype == dtype else x.to(dtype)
 
     def _gradients(self, enabled: bool) -> AbstractContextManager[None]:
         context: AbstractContextManager[None] = torch.set_grad_enabled(enabled)
@@ -142,11 +151,11 @@ class TorchBackend(EagerBackend):
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return torch.cat(list(parts), axis)
 
-    def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+    def _own_linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
     ) -> Tensor:
-        if self._ready_linear and not torch.is_grad_enabled():
-            ready = self._prepared("linear", self._ready_linear, weight, bias, self._dtype)
+        if self._packs and not torch.is_grad_enabled():
+            ready = self._prepared("linear", torch_cpu.PackedLinear, weight, bias, self._dtype)
             return ready(x, activation)
         bias = None if bias is None else self._lower_weight(bias)
         y = functional.linear(self.lower(x), self._lower_weight(weight), bias)
@@ -159,12 +168,12 @@ class TorchBackend(EagerBackend):
     def add_linear(
         self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, dropout: float
     ) -> Tensor:
-        if torch.is_grad_enabled():
+        if self._team or torch.is_grad_enabled():
             return super().add_linear(residual, x, weight, bias, dropout)
         y = self.linear(x, weight, bias)
         return y.to(torch.promote_types(y.dtype, residual.dtype)).add_(residual)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    def _own_layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         if bias is None:
             return functional.rms_norm(x.float(), weight.shape, weight, eps)
         # In predicting, a post-LN stream stays in bf16. The kernel's own sums are float32.

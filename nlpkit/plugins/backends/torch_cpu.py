@@ -1,7 +1,7 @@
-"""Linear layers for predicting on a CPU, with their weights made ready once.
+"""Linear layers through oneDNN, for predicting on a CPU that nlpkit's kernels don't serve.
 
-The oneDNN operations are private to torch, and not every build or CPU has them in every precision.
-So each class is tried before it is used, and the public operations stand behind it.
+Its operations are private to torch, and not every build or CPU has them in every precision. So they
+are tried before they are used, and the public operations stand behind them.
 """
 
 from collections.abc import Callable
@@ -34,8 +34,6 @@ _FUSED_ACTIVATIONS = {
 class PackedLinear:
     """oneDNN otherwise rearranges the weight on every call. The activation is fused."""
 
-    about = "packed weights with fused activations"
-
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: Any) -> None:
         self._dtype = dtype
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), None)
@@ -47,36 +45,9 @@ class PackedLinear:
         return self._multiply(x.to(self._dtype), self._weight, self._bias, name, [], algorithm)
 
 
-class Int8Linear:
-    """Each token and each output has its own scale, so a result doesn't depend on its batch."""
-
-    about = "int8 matrix products"
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: Any) -> None:
-        self._scales = weight.abs().amax(1).clamp_(min=1e-12) / 127
-        whole = (weight / self._scales[:, None]).round_().to(torch.int8)
-        self._weight = torch.ops.onednn.qlinear_prepack(whole, None)
-        self._zeros = torch.zeros(len(weight), dtype=torch.int64)
-        self._bias = None if bias is None else bias.detach()
-        self._rounder = torch.full(weight.shape[1:], 1.5 * 2**23 + 128)
-        self._multiply = torch.ops.onednn.qlinear_pointwise.default
-
-    def __call__(self, x: Tensor, activation: str | None) -> Tensor:
-        x = x.float()
-        scales = torch.maximum(x.amax(1, True), -x.amin(1, True)).clamp_(min=1e-12).div_(127)
-        # Adding this rounds a float, and leaves 128 + the result in its lowest byte.
-        shifted = torch.addcmul(self._rounder, x, scales.reciprocal())
-        whole = shifted.view(torch.int32).to(torch.uint8)
-        weights = self._weight, self._scales, self._zeros
-        y = self._multiply(whole, 1.0, 128, *weights, None, 1.0, 0, torch.float32, "none", [], "")
-        y = y.mul_(scales) if self._bias is None else torch.addcmul(self._bias, y, scales, out=y)
-        return ACTIVATIONS[activation](y)
-
-
-def works(kind: type[PackedLinear | Int8Linear], dtype: Any) -> bool:
-    """Without VNNI, oneDNN's int8 sums saturate, which the largest values show."""
+def can_pack(dtype: Any) -> bool:
     ones = torch.ones(2, 64)
     try:
-        return bool(((kind(ones, None, dtype)(ones, None) - 64).abs() < 0.1).all())
+        return bool((PackedLinear(ones, None, dtype)(ones, None) == 64).all())
     except (AttributeError, RuntimeError, TypeError):
         return False

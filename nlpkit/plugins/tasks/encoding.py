@@ -14,7 +14,7 @@ from nlpkit.core.task import Task, TaskState
 from nlpkit.core.tokens import Array, Tokens
 
 # Beyond this a batch's activations leave the CPU's caches, and memory grows for nothing.
-_MOST_TOKENS = {"cpu": 2048, "gpu": 65536}
+_MOST_TOKENS = {"cpu": 768, "gpu": 65536}
 
 
 class EncodingSettings(Settings):

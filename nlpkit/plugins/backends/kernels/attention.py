@@ -1,0 +1,196 @@
+"""Attention straight over packed tokens. Each head of each lane is one thread's task.
+
+A head's keys are stored transposed, in blocks of LANES slots, and its values as they come. Both
+products are then `multiply`. The stores hold words: a float32, or a pair of bf16 that are summed
+together, so two features of a key or two slots of a value.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nlpkit.core.tokens import Array
+from nlpkit.plugins.backends.kernels.launching import Team, inlined, team_size, thread_number
+from nlpkit.plugins.backends.kernels.tiles import (
+    LOG2_E,
+    ROWS,
+    aligned,
+    exp2,
+    larger,
+    multiply,
+    round_up,
+)
+from nlpkit.plugins.backends.kernels.vectors import (
+    LANES,
+    full,
+    highest,
+    if_above,
+    lane_numbers,
+    load,
+    prefetch,
+    store,
+    total,
+    with_half,
+)
+
+_HIDDEN = -1e30
+
+
+class Layout(NamedTuple):
+    """A lane is a sequence, or the rows that share one in a cache."""
+
+    heads: int
+    scale: float
+    slot_count: int
+    queries: Array
+    """[lanes, longest]: the tokens that ask, then -1."""
+    arrivals: Array
+    """[lanes, longest]: the tokens whose keys and values are written first, then -1."""
+    slots: Array
+    """Where each of those goes."""
+    lengths: Array
+    """[lanes]: the slots that are read."""
+    sees: Array
+    """[lanes, longest, slots] of uint8, or empty if every query sees them all."""
+    bias: Array
+    """[heads, offsets], or empty."""
+    query_offsets: Array
+    """[lanes, longest]. With a key's position added, this is the column of the bias."""
+    key_positions: Array
+    """[lanes, slots]"""
+
+
+def new_stores(lanes: int, heads: int, slots: int, width: int, in_bf16: bool) -> list[Array]:
+    per_word, slots = 1 + in_bf16, round_up(slots)
+    keys = aligned((lanes, heads, slots // LANES * -(-width // per_word), LANES), np.float32)
+    values = aligned((lanes, heads, slots // per_word, round_up(width)), np.float32)
+    values.fill(0)  # half a word may be read before it is written
+    return [keys, values]
+
+
+def attend(
+    team: Team,
+    in_bf16: bool,
+    out: Array,
+    queries: Array,
+    memory: Array,
+    layout: Layout,
+    stores: list[Array] | None,
+) -> None:
+    """`memory` ends in its tokens' keys and values. With no stores, each thread gets its own."""
+    threads, width = team.size(), out.shape[1] // layout.heads
+    # The spare line keeps the rows from meeting in the CPU's cache.
+    shape = threads * ROWS, round_up(max(layout.slot_count, width)) + 32
+    left = np.zeros(shape, np.uint16 if in_bf16 else np.float32)
+    team.run(
+        *(_attend, "bf16" if in_bf16 else "fp32", threads, out, queries, memory),
+        *(stores or new_stores(threads, 1, layout.slot_count, width, in_bf16)),
+        *(stores is not None, left, left.view(np.float32), np.empty(shape, np.float32), layout),
+    )
+
+
+def _attend(
+    out: Array,
+    queries: Array,
+    memory: Array,
+    all_keys: Array,
+    all_values: Array,
+    keeps: bool,
+    left: Array,
+    words: Array,
+    scores: Array,
+    layout: Layout,
+) -> None:
+    """`left` holds each thread's rows to multiply, and `words` is its memory."""
+    heads, mine, per_word = layout.heads, thread_number() * ROWS, 4 // left.itemsize
+    width = out.shape[1] // heads
+    depth = (width + per_word - 1) // per_word
+    for task in range(thread_number(), len(layout.lengths) * heads, team_size()):
+        lane, head = divmod(task, heads)
+        place = (lane, head) if keeps else (mine // ROWS, 0)
+        keys, values, length = all_keys[place], all_values[place], layout.lengths[lane]
+        at = head * width
+        key_at = memory.shape[1] - 2 * out.shape[1] + at
+        for column in range(_count(layout.arrivals, lane)):
+            token, slot = layout.arrivals[lane, column], layout.slots[lane, column]
+            _fetch(left, mine, memory, token, key_at, width, 1.0)
+            for k in range(depth):
+                keys[np.uint64(slot // LANES * depth + k), slot % LANES] = words[np.uint64(mine), k]
+            _write_value(values, slot, per_word, memory, token, key_at + out.shape[1], width)
+        count = _count(layout.queries, lane)
+        for first in range(0, count, ROWS):
+            tokens = layout.queries[lane, first : min(first + ROWS, count)]
+            for row, token in enumerate(tokens):
+                _fetch(left, mine + row, queries, token, at, width, layout.scale * LOG2_E)
+            # A cache comes from main memory, so this thread's next head is fetched meanwhile.
+            skip = team_size() * (keeps and not first)
+            for j in range(0, length, LANES):
+                ahead = skip * keys.size + j * depth
+                sums = multiply(left, mine, keys, j // LANES * depth, 0, depth, ahead, LANES)
+                for row in range(ROWS):
+                    store(scores, (mine + row, j), LANES, sums[row])
+            for row in range(len(tokens)):
+                _softmax(left, scores, mine + row, layout, lane, head, first + row)
+            for j in range(0, width, LANES):
+                slots = (length + per_word - 1) // per_word
+                sums = multiply(left, mine, values, 0, j, slots, skip * values.size, LANES)
+                for row, token in enumerate(tokens):
+                    store(out, (token, at + j), width - j, sums[row] * scores[mine + row, 0])
+
+
+@inlined
+def _count(tokens: Array, lane: int) -> int:
+    count = 0
+    while count < tokens.shape[1] and tokens[lane, count] >= 0:
+        count += 1
+    return count
+
+
+@inlined
+def _fetch(left: Array, row: int, x: Array, token: int, at: int, width: int, scale: float) -> None:
+    for j in range(0, width, LANES):
+        store(left, (row, j), LANES, load(x, (token, at + j), width - j) * scale)
+        _prefetch_next_head(x, token, at + j, width)
+
+
+@inlined
+def _write_value(
+    values: Array, slot: int, per_word: int, x: Array, token: int, at: int, width: int
+) -> None:
+    for j in range(0, width, LANES):
+        value = load(x, (token, at + j), width - j)
+        if per_word == 2:
+            value = with_half(load(values, (slot >> 1, j), LANES), value, slot & 1)
+        store(values, (slot >> per_word - 1, j), LANES, value)
+        _prefetch_next_head(x, token, at + j, width)
+
+
+@inlined
+def _prefetch_next_head(x: Array, token: int, at: int, width: int) -> None:
+    for line in range(0, LANES, 16):
+        prefetch(x, (token, at + team_size() * width + line))
+
+
+@inlined
+def _softmax(
+    left: Array, scores: Array, row: int, layout: Layout, lane: int, head: int, column: int
+) -> None:
+    """Write a query's weights to `left`, and what scales them to 1 in place of its first score."""
+    length, tops, sums = layout.lengths[lane], full(_HIDDEN), full(0)
+    if len(layout.bias):
+        offset = layout.query_offsets[lane, column]
+        for j in range(length):
+            scores[row, j] += layout.bias[head, np.uint64(offset + layout.key_positions[lane, j])]
+    for j in range(0, length, LANES):
+        seen = length - j - lane_numbers()
+        if len(layout.sees):
+            seen = load(layout.sees, (lane, column, j), length - j)
+        own = if_above(seen, 0, load(scores, (row, j), LANES), _HIDDEN)
+        store(scores, (row, j), LANES, own)
+        tops = larger(tops, own)
+    top = highest(tops)
+    for j in range(0, length, LANES):
+        weights = exp2(load(scores, (row, j), LANES) - top)
+        store(left, (row, j), LANES, weights)
+        sums = sums + weights
+    scores[row, 0] = 1 / total(sums)

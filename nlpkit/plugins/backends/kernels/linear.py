@@ -1,0 +1,187 @@
+"""A linear layer, with its bias, its activation and the residual in the same pass."""
+
+import math
+
+import numpy as np
+
+from nlpkit.core.tokens import Array
+from nlpkit.plugins.backends.kernels.launching import (
+    Team,
+    barrier,
+    inlined,
+    my_share,
+    thread_number,
+)
+from nlpkit.plugins.backends.kernels.tiles import (
+    LOG2_E,
+    ROWS,
+    Vector,
+    aligned,
+    exp2,
+    larger,
+    multiply,
+    round_up,
+)
+from nlpkit.plugins.backends.kernels.vectors import (
+    LANES,
+    from_integers,
+    full,
+    highest,
+    if_above,
+    load,
+    rounded,
+    store,
+    total,
+)
+
+_ACTIVATIONS = {
+    name: n for n, name in enumerate((None, "gelu", "relu", "gelu_tanh", "silu", "tanh"))
+}
+_, _GELU, _RELU, _GELU_TANH, _SILU, _TANH = _ACTIVATIONS.values()
+_STORAGE = {"fp32": np.float32, "bf16": np.uint16, "int8": np.uint8}
+_BIAS, _SCALE, _SUM = range(3)
+_NO_RESIDUAL = np.empty((0, 0), np.float32)
+# Rows are converted this many at a time, which stay in the CPU's caches while the weights pass.
+_BLOCK = 64 * ROWS
+_TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+class Linear:
+    """The weight is kept as panels of LANES outputs, in the order in which they are read.
+
+    In int8 each output has its own scale and each token its own range, so that a result doesn't
+    depend on its batch.
+    """
+
+    def __init__(self, team: Team, precision: str, weight: Array, bias: Array | None) -> None:
+        self._team, self._precision, self._storage = team, precision, _STORAGE[precision]
+        self.outputs, self._inputs = weight.shape
+        self._terms = np.zeros((3, round_up(self.outputs)), np.float32)
+        self._terms[_BIAS, : self.outputs] = 0 if bias is None else bias
+        depth = -(-self._inputs * np.dtype(self._storage).itemsize // 4)
+        self._panels = aligned((round_up(self.outputs) // LANES * depth, LANES), np.float32)
+        rows = np.empty((team.size(), LANES, round_up(self._inputs)), self._storage)
+        words = self._panels.view(np.int32), rows.view(np.int32)
+        team.run(_pack, precision, len(rows), *words, rows, weight, self._terms)
+
+    def __call__(
+        self, out: Array, x: Array, activation: str | None, residual: Array | None
+    ) -> None:
+        if x.shape[1] != self._inputs or (residual is not None and residual.shape != out.shape):
+            raise ValueError(f"{x.shape} doesn't fit a weight of {self.outputs, self._inputs}")
+        count = min(round_up(len(x), ROWS), _BLOCK)
+        self._team.run(
+            *(_linear, self._precision, self._team.size(), out, x),
+            np.empty((count, round_up(self._inputs)), self._storage),
+            np.empty((count, 2), np.float32),
+            *(self._panels, self._terms, _ACTIVATIONS[activation]),
+            _NO_RESIDUAL if residual is None else residual,
+        )
+
+
+@inlined
+def _extremes(x: Array, row: int) -> tuple[float, float]:
+    low = high = full(0)
+    for j in range(0, x.shape[1], LANES):
+        values = load(x, (row, j), x.shape[1] - j)
+        low, high = larger(low, 0 - values), larger(high, values)
+    return -highest(low), highest(high)
+
+
+def _pack(panels: Array, words: Array, rows: Array, weight: Array, terms: Array) -> None:
+    """`words` is the memory of `rows`, where each thread converts one panel's."""
+    (outputs, inputs), me = weight.shape, thread_number()
+    depth = len(panels) * LANES // terms.shape[1]
+    for panel in my_share(terms.shape[1] // LANES):
+        for lane in range(LANES):
+            n = min(panel * LANES + lane, outputs - 1)
+            scale, sums = 1.0, full(0)
+            if rows.itemsize == 1:
+                low, high = _extremes(weight, n)
+                scale = max(-low, high, 1e-12) / 127
+            for j in range(0, inputs, LANES):
+                values = load(weight, (n, j), inputs - j)
+                if rows.itemsize == 1:
+                    values = rounded(values * (1 / scale))
+                    sums = sums + values
+                store(rows, (me, lane, j), LANES, values)
+            terms[_SCALE, n], terms[_SUM, n] = scale, scale * total(sums)
+        for k in range(depth):
+            for lane in range(LANES):
+                panels[panel * depth + k, lane] = words[me, lane, k]
+
+
+def _linear(
+    out: Array,
+    x: Array,
+    left: Array,
+    ranges: Array,
+    panels: Array,
+    terms: Array,
+    activation: int,
+    residual: Array,
+) -> None:
+    panel_count = terms.shape[1] // LANES
+    depth = len(panels) // panel_count
+    for start in range(0, len(x), _BLOCK):
+        rows = min(_BLOCK, len(x) - start)
+        tiles = (rows + ROWS - 1) // ROWS
+        barrier()
+        for row in my_share(tiles * ROWS):
+            _convert(left, ranges, row, x, start + min(row, rows - 1))
+        barrier()
+        for task in my_share(panel_count * tiles):
+            panel, tile = divmod(task, tiles)
+            # A panel's tiles share the fetching of the next one.
+            ahead, pace = ((panel + 1) * tiles + tile) * depth * LANES // tiles, LANES // tiles + 1
+            sums = multiply(left, tile * ROWS, panels, panel * depth, 0, depth, ahead, pace)
+            column = panel * LANES
+            for n in range(min(ROWS, rows - tile * ROWS)):
+                y, row = sums[n], tile * ROWS + n
+                if left.itemsize == 1:
+                    y = from_integers(y) * load(terms, (_SCALE, column), LANES) * ranges[row, 1]
+                    y = y + load(terms, (_SUM, column), LANES) * ranges[row, 0]
+                y = _activate(y + load(terms, (_BIAS, column), LANES), activation)
+                if len(residual):
+                    y = y + load(residual, (start + row, column), out.shape[1] - column)
+                store(out, (start + row, column), out.shape[1] - column, y)
+
+
+@inlined
+def _convert(left: Array, ranges: Array, place: int, x: Array, row: int) -> None:
+    """In int8 a value is the row's lowest, plus a number of steps."""
+    low, step = 0.0, 1.0
+    if left.itemsize == 1:
+        low, high = _extremes(x, row)
+        step = max(high - low, 1e-12) / 255
+        low = round(low / step) * step  # so that zero stays zero
+        ranges[place, 0], ranges[place, 1] = low, step
+    for j in range(0, x.shape[1], LANES):
+        values = load(x, (row, j), x.shape[1] - j)
+        if left.itemsize == 1:
+            values = rounded((values - low) * (1 / step))
+            values = if_above(values, 255, 255, larger(values, 0))
+        store(left, (place, j), LANES, values)
+
+
+@inlined
+def _activate(x: Vector, activation: int) -> Vector:
+    if not activation:
+        return x
+    if activation == _RELU:
+        return larger(x, 0)
+    if activation == _GELU:
+        # The polynomial is fitted to log2 Φ(-t) from 0 to 6, and gives gelu within 2e-7.
+        t = larger(x, 0 - x)
+        t = if_above(t, 6, 6, t)
+        series = ((2.7663986e-05 * t - 0.000720493914) * t + 0.00791633331) * t - 0.0531510914
+        return larger(x, 0) - t * exp2(
+            ((series * t - 0.458969843) * t - 1.1511367) * t - 0.999999351
+        )
+    gate = x
+    if activation == _GELU_TANH:
+        gate = (0.044715 * x * x + 1) * x * _TANH_SLOPE
+    elif activation == _TANH:
+        gate = 2 * x
+    sigmoid = 1 / (1 + exp2(larger(gate, -60) * -LOG2_E))
+    return 2 * sigmoid - 1 if activation == _TANH else x * sigmoid

@@ -1,0 +1,184 @@
+"""The CPU kernels, against NumPy in float64 and against the frameworks' own operations."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import in_new_process, log_softmax, make_backend, make_task, tiny_for
+
+from nlpkit import NlpkitError
+from nlpkit.core.backend import Heads
+from nlpkit.core.tokens import Tokens
+from nlpkit.plugins.backends.kernels.vectors import supports
+
+pytestmark = pytest.mark.skipif(not supports("fp32"), reason="the kernels need AVX2")
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+}
+TOLERANCES = {"fp32": 2e-6, "bf16": 8e-3, "int8": 2e-2}
+ROWS = [("加微信领红包" * 14, "加微信"), ("你好", "你好学习"), ("公司中标", "金额"), ("天地", "人")]
+seeds = st.integers(0, 2**32)
+
+
+@pytest.fixture(scope="module", params=TOLERANCES)
+def ops(request, backend_name):
+    if not supports(request.param):
+        pytest.skip(f"this CPU has no {request.param}")
+    return make_backend(backend_name, precision=request.param)
+
+
+def normal(rng, *shapes):
+    return [rng.normal(size=shape).astype("f4") for shape in shapes]
+
+
+@given(
+    seed=seeds, rows=st.sampled_from([1, 5, 6, 7, 385]), sizes=st.tuples(*[st.integers(1, 140)] * 2)
+)
+def test_linear_layers_of_any_shape(ops, seed, rows, sizes):
+    rng, (outputs, inputs) = np.random.default_rng(seed), sizes
+    x, weight, bias, residual = normal(rng, (rows, inputs), sizes, outputs, (rows, outputs))
+    x *= rng.choice([0, 1e-3, 1, 1e3], (rows, 1))
+    with ops.inference():
+        found = ops.numpy(ops.add_linear(*map(ops.tensor, (residual, x, weight, bias)), 0.1))
+    lengths = np.linalg.norm(x, axis=1)[:, None] * np.linalg.norm(weight, axis=1)
+    error = abs(found - (x.astype("f8") @ weight.T + bias + residual))
+    assert (error <= TOLERANCES[ops.precision] * lengths + 1e-6).all()
+
+
+def test_a_row_has_the_same_bits_in_any_batch(ops):
+    x, weight = normal(np.random.default_rng(0), (400, 70), (90, 70))
+    with ops.inference():
+        weight = ops.tensor(weight)
+        together = ops.numpy(ops.linear(ops.tensor(x), weight, None, "gelu"))
+        alone = ops.numpy(ops.linear(ops.tensor(x[-1:]), weight, None, "gelu"))
+    np.testing.assert_array_equal(together[-1:], alone)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_hold_from_zero_to_far_out(name, backend_name):
+    ops = make_backend(backend_name)
+    x = np.concatenate([np.linspace(-12, 12, 4801), [-1e9, -100, 100, 1e9]]).astype("f4")[:, None]
+    with ops.inference():
+        found = ops.numpy(ops.linear(ops.tensor(x), ops.tensor(np.ones((1, 1), "f4")), None, name))
+    np.testing.assert_allclose(found, ACTIVATIONS[name](x.astype("f8")), rtol=5e-7, atol=5e-7)
+
+
+@given(seed=seeds, width=st.integers(2, 200), centres=st.booleans())
+def test_norms_of_any_width(backend_name, seed, width, centres):
+    ops = make_backend(backend_name)
+    x, weight, bias = normal(np.random.default_rng(seed), (3, width), width, width)
+    x += 10
+    y = x - x.mean(1, "f8", keepdims=True) * centres
+    expected = y / np.sqrt((y * y).mean(1, keepdims=True) + 0.01) * weight + bias * centres
+    with ops.inference():
+        bias = ops.tensor(bias) if centres else None
+        found = ops.numpy(ops.layer_norm(ops.tensor(x), ops.tensor(weight), bias, 0.01))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@given(
+    seed=seeds,
+    lengths=st.lists(st.sampled_from([1, 2, 7, 64, 65, 131]), min_size=1, max_size=3),
+    width=st.sampled_from([1, 7, 32, 64, 81]),
+    masked=st.booleans(),
+    biased=st.booleans(),
+)
+def test_attention_under_any_visibility(ops, seed, lengths, width, masked, biased):
+    rng, count = np.random.default_rng(seed), sum(lengths)
+    tokens = Tokens.bidirectional([[0] * length for length in lengths])
+    if masked:
+        tokens = replace(
+            tokens, levels=rng.integers(4, size=count), reaches=rng.integers(4, size=count)
+        )
+    qkv, bias = normal(rng, (count, 9 * width), (5, 3))
+    heads = Heads(3, width**-0.5, *((ops.tensor(bias), lambda offsets: offsets % 5) * biased))
+    with ops.inference():
+        found = ops.numpy(ops.attention(ops.tensor(qkv), ops.plan_attention(tokens, heads), 0))
+
+    queries, keys, values = qkv.astype("f8").reshape(count, 3, 3, width).transpose(1, 2, 0, 3)
+    scores = queries @ keys.transpose(0, 2, 1) * heads.scale
+    scores += biased * bias.T[:, (tokens.positions - tokens.positions[:, None]) % 5]
+    sees = (tokens.levels <= tokens.reaches[:, None]) | np.eye(count, dtype=bool)
+    scores[:, ~sees | (tokens.owners != tokens.owners[:, None])] = -np.inf
+    expected = (np.exp(log_softmax(scores)) @ values).transpose(1, 0, 2).reshape(count, -1)
+    np.testing.assert_allclose(found, expected, atol=10 * TOLERANCES[ops.precision])
+
+
+@pytest.mark.parametrize("model_type", ["bert", "t5", "pegasus", "gpt2"])
+@pytest.mark.parametrize("decoder", ["speculative", "beam"])
+def test_generating_equals_the_frameworks_own_path(model_type, decoder, backend_name, tmp_path):
+    """The outputs are long enough for the cache to grow, and end at different times."""
+    folder, results = tiny_for(tmp_path, model_type, ROWS), []
+    for kernels in (True, False):
+        ops = make_backend(backend_name, kernels=kernels)
+        task = make_task("ernie-gen", folder, ops, rows=ROWS, decoder=decoder, min_length=70)
+        sources = task.tokenizer.encode([source for source, _ in ROWS])
+        with ops.inference():
+            results.append(task.generate(sources, [9, 70, 4, 12], 4))
+    assert results[0] == results[1]
+    assert all(text for [text] in results[0])
+
+
+def test_the_kernels_follow_the_weights_as_they_change(ops):
+    x, weight = ops.tensor(np.ones((1, 4), "f4")), ops.parameter(np.ones((1, 4), "f4"))
+    for value in (2, -3):
+        ops.assign(weight, np.full((1, 4), value, "f4"))
+        with ops.inference():
+            assert ops.numpy(ops.linear(x, weight)).item() == pytest.approx(4 * value, rel=1e-2)
+
+
+def test_a_shape_that_doesnt_fit_is_refused(backend_name):
+    ops = make_backend(backend_name)
+    x, weight, scales = map(ops.tensor, normal(np.random.default_rng(0), (2, 3), (4, 5), 5))
+    with ops.inference():
+        with pytest.raises(ValueError, match="doesn't fit"):
+            ops.linear(x, weight)
+        with pytest.raises(ValueError, match="doesn't fit"):
+            ops.layer_norm(x, scales, None, 0)
+
+
+def test_int8_needs_the_kernels(backend_name):
+    with pytest.raises(NlpkitError, match="kernels=true"):
+        make_backend(backend_name, precision="int8", kernels=False)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "precision", "outcome"),
+    [
+        ("x86-64", "+sse2", "auto", "fp32 False"),
+        ("haswell", "+avx2,+fma", "auto", "fp32 True"),
+        ("haswell", "+avx2,+fma", "int8", None),
+        ("alderlake", "+avx2,+fma,+avxvnni", "int8", "int8 True"),
+        ("cascadelake", "+avx2,+fma,+avx512bw,+avx512vnni", "int8", "int8 True"),
+    ],
+)
+def test_older_cpus_give_the_same_outputs(cpu, features, precision, outcome, backend_name, copiers):
+    from numba.core.codegen import get_host_cpu_features
+
+    if not set(features.split(",")) <= set(get_host_cpu_features().split(",")):
+        pytest.skip(f"this CPU can't stand in for {cpu}")
+    older = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "ONEDNN_MAX_CPU_ISA": "AVX2"}
+    older |= {"ATEN_CPU_CAPABILITY": "avx2", "MKL_DEBUG_CPU_TYPE": "5"}
+    shown = (
+        "from nlpkit.core.registry import registry; "
+        f"ops = registry().load('backend', {backend_name!r})('cpu', {precision!r}); "
+        "print(ops.precision, 'compiled kernels, to predict' in ops.describe()['fast_paths'])"
+    )
+    flags = ["--backend", backend_name, "--precision", precision, "--device", "cpu"]
+    after = f"exec({shown!r})" if outcome else ""
+    done = in_new_process(
+        "predict", copiers["unilm-sms"], "公司中标金额", *flags, after=after, **older
+    )
+    if outcome:
+        assert done.stdout == f"公司中标金额\n{outcome}\n"
+    else:
+        assert (done.returncode, "int8 needs a CPU with VNNI" in done.stderr) == (2, True)
