@@ -1,6 +1,5 @@
 """Look over a task's data as a run would read it, with no weights."""
 
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.core.task import PretrainingTask, Row, Task
 from nlpkit.engine import findings
-from nlpkit.engine.corpus import Corpus
-from nlpkit.engine.data import Data, labelled_dataset
+from nlpkit.engine.data import Data
 from nlpkit.engine.headers import ColumnChoice
 from nlpkit.engine.loading import choose_backend, prepare_task
 from nlpkit.engine.plans import merge_settings
@@ -23,9 +21,9 @@ from nlpkit.engine.settings import (
     refuse_unknown,
 )
 from nlpkit.engine.sources import Source
-from nlpkit.engine.splits import row_input
+from nlpkit.engine.splits import overlap, read_parts
 
-_SAMPLE_ROWS = 200_000
+_SAMPLE_DOCUMENTS = 20_000
 
 
 def check(
@@ -41,8 +39,8 @@ def check(
     """Facts under "train", "dev" and "test", their "overlap", and "findings" in words."""
     named = {"train": train, "dev": dev, "test": test, "columns": columns}
     given = merge_settings(config, named | settings)
-    *sets, columns, _ = (given.pop(key, None) for key in (*named, "out"))
-    if sets[0] is None:
+    train, dev, test, columns, _ = (given.pop(key, None) for key in (*named, "out"))
+    if train is None:
         raise NlpkitError("Give the data to check with --train FILE.")
     values = registry().task_defaults(task) | given
     choices, recipe = choose(task, values), pick(TrainingSettings, values)
@@ -52,22 +50,15 @@ def check(
         parts.append(choose_backend(machine).Settings())
     refuse_unknown(given, parts, training=True)
 
-    hold: Any = Corpus if issubclass(kind, PretrainingTask) else list
+    rows, datasets = read_parts(kind, train, dev, test, columns, recipe.skip_bad_rows)
     report: dict[str, Any] = {}
-    rows: dict[str, Sequence[Row]] = {}
-    for name, data in zip(("train", "dev", "test"), sets, strict=True):
-        if data is not None:
-            dataset = labelled_dataset(data, kind, columns, recipe.skip_bad_rows)
-            rows[name] = own = hold(dataset.labelled_rows(kind))
-            described = dataset.describe()
-            report[name] = {"rows": len(own), **described, **findings.repeats(own)}
-            report[name]["characters"] = {
-                column: findings.spread(len(row[n]) for row in own)
-                for n, column in enumerate(described["columns"])
-            }
-            report[name]["labels"] = dict(Counter(kind.row_labels(own)).most_common())
-    held_out = {row_input(row) for name in rows.keys() - {"train"} for row in rows[name]}
-    report["overlap"] = sum(row_input(row) in held_out for row in rows["train"])
+    for name, own in rows.items():
+        report[name] = {"rows": len(own), **datasets[name].describe(), **findings.tally(kind, own)}
+        report[name]["characters"] = {
+            column: findings.spread(len(row[n]) for row in own)
+            for n, column in enumerate(report[name]["columns"])
+        }
+    report["overlap"] = overlap(rows)
 
     notes, tokenizer = [], None
     if report["overlap"]:
@@ -85,23 +76,24 @@ def check(
     else:
         # One random layer is enough to lay the examples out as a run would.
         recipe = recipe.model_copy(update={"from_scratch": True, "layers": 1})
-        sample = kind.expand(list(rows["train"][:_SAMPLE_ROWS]), choices.task_settings)
-        built, vocabulary = prepare_task(choices, recipe, backend, sample, source)
+        most = _SAMPLE_DOCUMENTS if issubclass(kind, PretrainingTask) else None
+        expanded = kind.expand(list(rows["train"][:most]), choices.task_settings)
+        built, vocabulary = prepare_task(choices, recipe, backend, expanded, source)
         tokenizer, report["tokenizer"] = built.tokenizer, vocabulary.choice
         own_tokenizer = source.tokenizer()
         for name, own in rows.items():
             report[name]["unknown_characters"] = findings.unknown(built.tokenizer, own)
             report[name]["unknown_to_backbone"] = findings.unknown(own_tokenizer, own)
         if not isinstance(built, PretrainingTask):
-            report["train"] |= _token_counts(built, rows["train"])
+            report["train"] |= _token_counts(built, expanded)
             if cut := report["train"]["cut"]:
                 notes.append(f"{cut} training examples are too long, and will be cut.")
-    report["findings"] = findings.findings(kind, rows["train"], tokenizer) + notes
+    report["findings"] = findings.findings(kind, rows["train"], tokenizer, report["train"]) + notes
     return report
 
 
 def _token_counts(task: Task, rows: Sequence[Row]) -> dict[str, Any]:
-    examples = task.encode(task.expand(list(rows), task.settings))
+    examples = task.encode(rows)
     cut = sum(example.cut for example in examples)
     tokens = findings.spread(example.tokens for example in examples)
     return {"examples": len(examples), "tokens": tokens, "cut": cut}

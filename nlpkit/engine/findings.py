@@ -1,7 +1,7 @@
 """What is worth knowing about some training rows, before time is spent on them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -16,16 +16,17 @@ _SAMPLE_ROWS = 5000
 _RARE_LABEL, _DOMINANT_SHARE, _NOTABLE_SHARE = 5, 0.9, 0.01
 
 
-def spread(values: Any) -> dict[str, int]:
+def spread(values: Iterable[int]) -> dict[str, int]:
     ends = np.percentile(np.fromiter(values, np.int64), [0, 50, 95, 100], method="higher")
     return dict(zip(("least", "median", "95%", "most"), ends.tolist(), strict=True))
 
 
-def repeats(rows: Sequence[Row]) -> dict[str, int]:
-    """Rows that repeat an earlier one, and rows that give an earlier input another reference."""
+def tally(task: type[Task], rows: Sequence[Row]) -> dict[str, Any]:
+    """Rows that repeat an earlier one or give its input another reference, and the labels."""
     distinct = len(np.unique(np.fromiter(map(hash, rows), np.int64)))
     inputs = len(np.unique(np.fromiter((hash(row_input(row)) for row in rows), np.int64)))
-    return {"duplicates": len(rows) - distinct, "conflicts": distinct - inputs}
+    labels = dict(Counter(task.row_labels(rows)).most_common())
+    return {"duplicates": len(rows) - distinct, "conflicts": distinct - inputs, "labels": labels}
 
 
 def unknown(tokenizer: Tokenizer, rows: Sequence[Row]) -> dict[str, Any]:
@@ -34,14 +35,21 @@ def unknown(tokenizer: Tokenizer, rows: Sequence[Row]) -> dict[str, Any]:
     return {"distinct": len(counts), "share": share, "commonest": dict(counts.most_common(20))}
 
 
-def findings(task: type[Task], rows: Sequence[Row], tokenizer: Tokenizer | None) -> list[str]:
+def findings(
+    task: type[Task],
+    rows: Sequence[Row],
+    tokenizer: Tokenizer | None,
+    counts: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """`counts` is the rows' `tally`, if it is already known."""
     found, sample = [], list(islice(rows, _SAMPLE_ROWS))
     if task.looks_swapped(sample):
         first, last = task.columns[0].name, task.columns[-1].name
         found.append(
             f"The {first} and the {last} look swapped. If so, pass --columns in that order."
         )
-    counts, labels = repeats(rows), Counter(task.row_labels(rows))
+    counts = counts or tally(task, rows)
+    labels = Counter(counts["labels"])
     if counts["duplicates"] > _NOTABLE_SHARE * len(rows):
         found.append(f"{counts['duplicates']} of {len(rows)} training rows repeat an earlier one.")
     if labels and counts["conflicts"]:

@@ -3,14 +3,13 @@
 import hashlib
 import logging
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import PretrainingTask, Row, Task
 from nlpkit.engine.corpus import Corpus
-from nlpkit.engine.data import Data, labelled_dataset
+from nlpkit.engine.data import Data, Rows, labelled_dataset
 from nlpkit.engine.headers import ColumnChoice
 
 logger = logging.getLogger(__name__)
@@ -47,25 +46,17 @@ def read_splits(
 ) -> Splits:
     if train is None and (dev is not None or test is not None or columns):
         raise NlpkitError("--dev, --test and --columns need --train.")
-    hold: Any = Corpus if issubclass(task, PretrainingTask) else list
-    parts: dict[str, Any] = {"train": None, "dev": [], "test": []}
-    skipped = 0
-    for name, data in zip(parts, (train, dev, test), strict=True):
-        if data is not None:
-            dataset = labelled_dataset(data, task, columns, skip_bad)
-            parts[name] = (hold if name == "train" else list)(dataset.labelled_rows(task))
-            skipped += dataset.skipped
-    rows, dev_rows, test_rows = parts.values()
-    rows = hold(task.demo()) if rows is None else rows
-    held_out = set(map(row_input, dev_rows + test_rows))
-    kept = hold(row for row in rows if row_input(row) not in held_out) if held_out else rows
-    if not kept:
-        raise NlpkitError(
-            "Every training input is also in the dev or test data, which is never trained on. "
-            "Give other data, or leave out --dev to split some off."
-        )
-    if overlap := len(rows) - len(kept):
-        logger.info("%d training rows repeat a dev or test input, and are left out.", overlap)
+    rows, datasets = read_parts(task, train, dev, test, columns, skip_bad)
+    kept = rows["train"] if rows else _held(task, task.demo())
+    dev_rows, test_rows = list(rows.get("dev", ())), list(rows.get("test", ()))
+    if repeated := overlap(rows):
+        if repeated == len(kept):
+            raise NlpkitError(
+                "Every training input is also in the dev or test data, which is never trained on. "
+                "Give other data, or leave out --dev to split some off."
+            )
+        logger.info("%d training rows repeat a dev or test input, and are left out.", repeated)
+        kept = _without(task, kept, _held_out(rows))
     if not dev_rows:
         held_out = _dev_inputs(kept, task.most_dev_rows)
         dev_rows = [row for row in kept if row_input(row) in held_out]
@@ -76,8 +67,43 @@ def read_splits(
             len(kept),
             unit,
         )
-        kept = hold(row for row in kept if row_input(row) not in held_out)
-    return Splits(kept, dev_rows, test_rows, skipped)
+        kept = _without(task, kept, held_out)
+    return Splits(kept, dev_rows, test_rows, sum(own.skipped for own in datasets.values()))
+
+
+def read_parts(
+    task: type[Task],
+    train: Data | None,
+    dev: Data | None,
+    test: Data | None,
+    columns: ColumnChoice,
+    skip_bad: bool,
+) -> tuple[dict[str, Sequence[Row]], dict[str, Rows]]:
+    """The rows of each part that is given, and what they were read from, by the part's name."""
+    rows, datasets = {}, {}
+    for name, data in {"train": train, "dev": dev, "test": test}.items():
+        if data is not None:
+            datasets[name] = labelled_dataset(data, task, columns, skip_bad)
+            rows[name] = _held(task, datasets[name].labelled_rows(task))
+    return rows, datasets
+
+
+def overlap(parts: Mapping[str, Sequence[Row]]) -> int:
+    """How many training rows repeat a dev or test input."""
+    held_out = _held_out(parts)
+    return sum(row_input(row) in held_out for row in parts["train"]) if held_out else 0
+
+
+def _held_out(parts: Mapping[str, Sequence[Row]]) -> set[Row]:
+    return {row_input(row) for name in ("dev", "test") for row in parts.get(name, ())}
+
+
+def _held(task: type[Task], rows: Iterable[Row]) -> Sequence[Row]:
+    return Corpus(rows) if issubclass(task, PretrainingTask) else list(rows)
+
+
+def _without(task: type[Task], rows: Sequence[Row], inputs: set[Row]) -> Sequence[Row]:
+    return _held(task, (row for row in rows if row_input(row) not in inputs))
 
 
 def _dev_inputs(rows: Sequence[Row], most: int) -> set[Row]:
