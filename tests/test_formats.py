@@ -4,8 +4,10 @@ import csv
 import gzip
 import io
 import json
+import re
 import subprocess
 import sys
+import zipfile
 
 import openpyxl
 import pyarrow
@@ -109,6 +111,38 @@ def test_a_workbooks_numbers_are_read_as_they_show(tmp_path):
     book.create_sheet("空白", 0)
     book.save(tmp_path / "a.xlsx")
     assert labelled_rows(tmp_path / "a.xlsx", UnilmSms) == [("007", "2"), ("1.5", "TRUE")]
+
+
+def with_formula(path, result, computed=True):
+    """A workbook whose B3 is a formula, with `result` as the XML of its type and saved value."""
+    book = workbook(path, [["text", "note"], ["甲", "乙"], ["丙"], ["丁", "戊"]])
+    book.active["B3"], book.calculation.fullCalcOnLoad = "=A3", not computed
+    book.save(packed := io.BytesIO())
+    with zipfile.ZipFile(packed) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            cell = f'<c r="B3" t="{result[0]}"><f>A3</f><v>{result[1]}</v></c>'
+            new.writestr(name, re.sub('<c r="B3".*?</c>', cell, old.read(name).decode()))
+    return path
+
+
+@pytest.mark.parametrize("result", [("str", "丙"), ("str", ""), ("n", "0")])
+def test_a_formula_is_read_as_its_saved_result(result, tmp_path):
+    dataset = input_dataset(with_formula(tmp_path / "a.xlsx", result), [TEXT], [], "note")
+    assert list(dataset.rows()) == [("乙",), (result[1],), ("戊",)]
+
+
+@pytest.mark.parametrize("placeholder", ["", "0"])
+def test_a_formula_that_was_never_computed_is_named(placeholder, tmp_path):
+    with pytest.raises(NlpkitError, match="cell B3 is a formula with no saved result"):
+        inputs(with_formula(tmp_path / "a.xlsx", ("n", placeholder), computed=False))
+
+
+def test_a_workbooks_escaped_halves_of_characters(tmp_path):
+    workbook(tmp_path / "a.xlsx", [["text"], ["好_xD83D__xDC4D_"]])
+    assert inputs(tmp_path / "a.xlsx") == ["好👍"]
+    workbook(tmp_path / "a.xlsx", [["text"], ["好_xD83D_"]])
+    with pytest.raises(NlpkitError, match="row 2: the text holds half of a character"):
+        inputs(tmp_path / "a.xlsx")
 
 
 def test_a_space_after_every_separator_is_not_text(tmp_path):

@@ -5,7 +5,8 @@ import logging
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
@@ -15,6 +16,7 @@ from nlpkit.engine.data_file import DataFile
 logger = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 1024
+_ESCAPES = re.compile("(?:_x[0-9A-F]{4}_)+")
 
 
 def workbook_rows(file: DataFile) -> Iterator[tuple[int, list[str]]]:
@@ -29,20 +31,54 @@ def workbook_rows(file: DataFile) -> Iterator[tuple[int, list[str]]]:
                 raise NlpkitError(
                     f"{file.name} unpacks to over {limits.WORKBOOK_BYTES:,} bytes. Save it as CSV."
                 )
-            book = openpyxl.load_workbook(raw, read_only=True, data_only=True)
-            sheets = [s for s in book.worksheets if s.sheet_state == "visible" and any(_cells(s))]
+            book = openpyxl.load_workbook(raw, read_only=True)
+            visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+            sheets = [sheet for sheet in visible if any(_texts(_rows(sheet)))]
             if sheets[1:]:
                 logger.warning(
-                    "%s has several sheets. Only %r is read.", file.name, sheets[0].title
+                    "%s has several sheets. Only %r is read. To read another, put it first.",
+                    file.name,
+                    sheets[0].title,
                 )
-            yield from _cells(sheets[0]) if sheets else ()
+            yield from _texts(_with_results(file, sheets[0])) if sheets else ()
         except (zipfile.BadZipFile, LookupError, ValueError, SyntaxError, TypeError) as error:
             raise NlpkitError(f"Can't read {file.name} as an Excel workbook: {error}.") from error
 
 
-def _cells(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
     sheet.reset_dimensions()  # some programs write wrong ones
-    for n, row in enumerate(sheet.iter_rows(), 1):
+    return enumerate(sheet.iter_rows(), 1)
+
+
+def _with_results(file: DataFile, sheet: Any) -> Iterator[tuple[int, Any]]:
+    """openpyxl gives either formulas or their results, so a sheet with formulas is parsed twice."""
+    with closing(_results(file, sheet.title)) as results:
+        for n, row in _rows(sheet):
+            if formulas := [cell for cell in row if cell.data_type == "f"]:
+                row, absent = next((cells, absent) for at, cells, absent in results if at == n)
+                for formula in formulas:
+                    result = row[formula.column - 1]
+                    if result.data_type == "n" and result.value in absent:
+                        raise NlpkitError(
+                            f"{file.name}, cell {formula.coordinate} is a formula with no saved "
+                            "result. Open the workbook in a spreadsheet program, and save it."
+                        )
+            yield n, row
+
+
+def _results(file: DataFile, title: str) -> Generator[tuple[int, Any, tuple[Any, ...]], None, None]:
+    """Each row, and the values that stand for a result that was never computed."""
+    import openpyxl  # slow to import
+
+    with file.bytes() as raw:
+        # XlsxWriter, and so pandas, saves 0 for every formula, and asks for them to be computed.
+        is_stale = b'fullCalcOnLoad="1"' in zipfile.ZipFile(raw).read("xl/workbook.xml")
+        sheet = openpyxl.load_workbook(raw, read_only=True, data_only=True)[title]
+        yield from ((n, row, (None, 0) if is_stale else (None,)) for n, row in _rows(sheet))
+
+
+def _texts(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, list[str]]]:
+    for n, row in rows:
         cells = list(map(_shown, row))
         while cells and not cells[-1]:
             cells.pop()
@@ -53,7 +89,7 @@ def _cells(sheet: Any) -> Iterator[tuple[int, list[str]]]:
 def _shown(cell: Any) -> str:
     value = cell.value
     if isinstance(value, str):
-        return re.sub("_x([0-9A-F]{4})_", lambda match: chr(int(match[1], 16)), value)
+        return _ESCAPES.sub(_unescaped, value)
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float) and value == int(value):
@@ -62,6 +98,10 @@ def _shown(cell: Any) -> str:
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else str(value)
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    return bytes.fromhex(re.sub("[_x]", "", match[0])).decode("utf-16-be", "surrogatepass")
 
 
 def parquet_rows(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -20,7 +20,9 @@ class Corpus(Sequence[Any]):
         self._ends = array("q", [0])
         for row in rows:
             try:
-                size = self._file.write(json.dumps(row, ensure_ascii=False).encode())
+                size = self._file.write(
+                    json.dumps(row, ensure_ascii=False).encode("utf-8", "surrogatepass")
+                )
             except OSError as error:
                 raise NlpkitError(
                     f"Can't copy the corpus to {tempfile.gettempdir()}: {error.strerror}. "
