@@ -5,10 +5,10 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import real_data
+from support import invoke, real_data
 
 from nlpkit import NlpkitError
-from nlpkit.engine.data import input_dataset, labelled_rows
+from nlpkit.engine.data import input_dataset, labelled_dataset, labelled_rows
 from nlpkit.engine.outputs import with_output, write_records
 from nlpkit.plugins.tasks.classify import Classify
 from nlpkit.plugins.tasks.ernie_gen import ErnieGen
@@ -18,6 +18,7 @@ from nlpkit.plugins.tasks.unilm_sms import UnilmSms
 
 ROWS = [("伽 薇信，领紅包", "加微信,领红包"), ("007", "NA"), ('他说"好"', "1e5"), ("null", "空;白")]
 HEADER = ["", "raw_data", "right_data"]
+LONG_NAMES = ["用户收到的原始短信内容（未处理）", "逐条还原之后得到的短信内容"]
 NUMBERED = [[n, *row] for n, row in enumerate(ROWS, 1)]
 
 
@@ -51,6 +52,17 @@ FILES = {
     "trailing-separator.csv": sheet([[*row, ""] for row in NUMBERED]),
     "chinese-names-no-id.csv": sheet([["伪装短信", "还原短信"], *ROWS]),
     "chinese-names.txt": sheet([["原文", "还原"], *ROWS]),
+    "commas-no-header.txt": sheet(ROWS),
+    "title-no-header.csv": sheet([["三月的短信", "", ""], ["", "", ""], *NUMBERED]),
+    "remarks-no-header.csv": sheet([["# 导出于三月"], ["# 共四条"], *ROWS]),
+    "sep.csv": "sep=;\n" + sheet(ROWS, ";"),
+    "float-ids.csv": sheet([[f"{n}.0", *row] for n, *row in NUMBERED]),
+    "joined.csv": "".join("\ufeff" + sheet([["source ", "target "], row]) for row in ROWS),
+    "joined.jsonl": "".join(f"\ufeff{json.dumps(row)}\n" for row in ROWS),
+    "long-names.csv": sheet([["记录在系统里的流水号", *LONG_NAMES], *NUMBERED]),
+    "long-names-pandas.csv": sheet([["", *LONG_NAMES], *NUMBERED]),
+    "one-long-name.csv": sheet([["source", "What it says, once it is mended?"], *ROWS]),
+    "snake-names.csv": sheet([["sms_body_as_it_was_received", "sms_body_after_mending"], *ROWS]),
     "json.txt": json.dumps(ROWS, indent=2),
     "array.json": json.dumps(ROWS, indent=2),
     "lines.json": "\n".join(json.dumps({"target": t, "source": s}) for s, t in ROWS),
@@ -91,6 +103,11 @@ def test_a_stray_quote_swallows_no_rows_of_a_tsv(last, tmp_path):
         ("a.csv", "甲,乙,丙\n丁,戊,己\n", "Pass --columns DISGUISED,RESTORED"),
         ("a.csv", "id,source\n1,甲\n", "needs 2 columns"),
         ("a.csv", "", "no rows"),
+        ("a.csv", sheet([["三月的短信"], *ROWS]), "line 1 .* may be a title or data"),
+        ("a.csv", sheet([LONG_NAMES, *ROWS]), "line 1 may be a header or data"),
+        ("a.csv", "As it came in,As it ought to be\n甲,乙\n丙,丁\n戊,己", "may be a header"),
+        ("a.csv", "你好。,约1\n甲,0\n乙,1\n丙,1", "line 1 may be a header or data"),
+        ("a.json", "```json\n[]\n```", "not valid JSON near '```json"),
         ("a.csv", "1,甲\n2,乙\n", "needs 2 columns"),
         ("a.csv", "id,disguised,restored\n1,甲,\n2,乙,\n", "line 2: the restored is empty"),
         (
@@ -104,7 +121,7 @@ def test_a_stray_quote_swallows_no_rows_of_a_tsv(last, tmp_path):
         ("a.json", "[" * 100_000, "JSON"),
         ("a.xlsx", b"PK\x03\x04", "as an Excel workbook"),
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_faults_are_named(name, content, message, tmp_path):
     with pytest.raises(NlpkitError, match=message):
@@ -117,6 +134,48 @@ def test_columns_by_name_or_number(tmp_path):
     assert labelled_rows(path, UnilmSms, [2, 1]) == [("乙", "甲")]
     with pytest.raises(NlpkitError, match="2: 'Long Text'"):
         labelled_rows(path, UnilmSms, "x,4")
+
+
+def test_a_doubtful_header_is_settled_by_naming_it_or_skipped_when_asked(tmp_path):
+    path = save(tmp_path, "a.csv", sheet([LONG_NAMES, *ROWS]))
+    assert labelled_rows(path, UnilmSms, LONG_NAMES) == ROWS
+    dataset = labelled_dataset(path, UnilmSms, skip_bad=True)
+    assert (list(dataset.rows(UnilmSms)), dataset.skipped) == (ROWS, 1)
+
+
+def test_a_long_header_above_labels_or_scores(tmp_path):
+    rows = [(f"第{n}条", "好差"[n % 2]) for n in range(8)]
+    header = ["顾客在下单之后留下的话", "逐条判断之后给出的情感类别"]
+    assert labelled_rows(save(tmp_path, "a.csv", sheet([header, *rows])), Classify) == rows
+    rows = [(f"甲{n}", f"乙{n}", f"{n}.5") for n in range(4)]
+    header = ["What was asked at first", "What was asked later on", "How alike (0 to 5)"]
+    path = save(tmp_path, "a.csv", sheet([header, *rows]))
+    assert labelled_rows(path, SentenceTransformer) == rows
+
+
+@pytest.mark.parametrize("gap", ["", "n/a", "１"])
+def test_an_odd_cell_above_numbers_does_not_make_a_header(gap, tmp_path):
+    content = f"甲,乙,{gap}\n" + "".join(f"丙{n},丁{n},{n % 2}\n" for n in range(9))
+    rows = labelled_dataset(save(tmp_path, "a.csv", content), SentenceTransformer).rows()
+    assert next(rows) == ("甲", "乙", gap)
+
+
+def test_a_decimal_comma_separates_nothing(tmp_path):
+    path = save(tmp_path, "a.csv", "甲;乙;4,5\n丙;丁;0,25\n")
+    assert labelled_rows(path, SentenceTransformer) == [("甲", "乙", "4,5"), ("丙", "丁", "0,25")]
+
+
+def test_an_optional_column_does_not_make_up_for_a_missing_one(tmp_path):
+    with pytest.raises(NlpkitError, match="has no text_a"):
+        labelled_rows(save(tmp_path, "a.csv", "sentence2,label\n甲,1\n"), SentenceTransformer)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = invoke("check", "unilm-sms", "--train", "~nouser/a.csv")
+    assert (done.exit_code, "Can't read ~nouser/a.csv" in done.stderr) == (2, True)
+    write_records("~nouser/a.csv", [{"source": "甲", "target": "乙"}])
+    assert labelled_rows("~nouser/a.csv", UnilmSms) == [("甲", "乙")]
 
 
 def test_documents_keep_their_commas_and_tabs(tmp_path):
@@ -140,13 +199,15 @@ def inputs(folder, name, content):
         ("a.txt", "加\u2062微\u2062".encode("gb18030"), ["加\u2062微\u2062"]),
         ("a.csv", sheet(NUMBERED), [row[0] for row in ROWS]),
         ("a.csv", "序号,短信\n1,天地\n2,你好", ["天地", "你好"]),
+        ("a.csv", "三月的短信,\n\n1,天地\n2,你好", ["天地", "你好"]),
+        ("a.csv", "1,\n2,天地\n3,你好", ["", "天地", "你好"]),
         ("a.csv", "a1,天地\na2,你好", ["天地", "你好"]),
         ("a.csv", "短信内容\n天地\n你好", ["天地", "你好"]),
         ("a.csv", "花呗还款时间\n怎么办卡", ["花呗还款时间", "怎么办卡"]),
         ("a.csv", "How do I pay\nWhere?", ["How do I pay", "Where?"]),
         ("a.csv", "message\n天地\n" + "好" * 200_000, ["天地", "好" * 200_000]),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_inputs(name, content, texts, tmp_path):
     assert [text for (text,) in inputs(tmp_path, name, content).rows()] == texts

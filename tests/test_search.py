@@ -63,6 +63,18 @@ def test_the_commands_keep_original_rows(encoder, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "a.npy"), expected)
 
 
+def test_texts_stay_with_their_vectors_if_the_file_changes(encoder, tmp_path):
+    (path := tmp_path / "a.txt").write_text("你好\n公司中标\n", "utf-8")
+
+    def change_the_file(chunks, count):
+        path.write_text("红包\n", "utf-8")
+        return chunks
+
+    index = nlpkit.Index(tmp_path / "index", encoder)
+    assert index.add(path, track=change_the_file) == 2
+    assert index.search("公司中标", 1)[0]["row"] == {"input": "公司中标"}
+
+
 def test_an_index_knows_its_model_wherever_it_moves(encoder, tiny_bert, tmp_path):
     first = shutil.copytree(encoder, tmp_path / "first")
     nlpkit.Index(tmp_path / "index", first, pooling="cls").add(["你好"])

@@ -14,6 +14,7 @@ from nlpkit.core.task import Row
 from nlpkit.engine import outputs
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.data import Rows
+from nlpkit.engine.data_file import user_path
 from nlpkit.engine.journal import journal_for
 from nlpkit.engine.model import Model
 from nlpkit.engine.settings import flatten
@@ -64,7 +65,7 @@ def _run(
     stats = [(path.stat().st_size, path.stat().st_mtime_ns) for path in weight_files(model.folder)]
     settings = flatten(model.choices.all_settings())
     job = (model.name, stats, model.task.facts, settings, ops.precision, digest.hexdigest())
-    with journal_for(Path(output).expanduser(), repr(job)) as journal:
+    with journal_for(user_path(output), repr(job)) as journal:
         done = ops.exchange(journal.rows)[0]
 
         def chunks() -> Iterator[Any]:

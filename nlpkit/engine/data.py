@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import LIST_SEPARATOR, Column, Row, Task
 from nlpkit.engine import limits
-from nlpkit.engine.data_file import DataFile
-from nlpkit.engine.headers import ColumnChoice, Sample, header_row, key, known_names
+from nlpkit.engine.data_file import DataFile, user_path
+from nlpkit.engine.headers import ColumnChoice, Sample, key, known_names
+from nlpkit.engine.headings import Heading, find_heading
 from nlpkit.engine.tables import Table, leading, line_table, read_table, table_of
 
 logger = logging.getLogger(__name__)
@@ -39,12 +40,16 @@ class Rows(ABC):
         """With a `task`, each row must also be full, and pass the task's check."""
 
     @abstractmethod
-    def records(self) -> Iterator[Record]:
-        """Every column of each row, to carry along to the output."""
+    def entries(self) -> Iterator[tuple[Row, Record]]:
+        """Each row, with every column that the data has for it."""
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """The format, the encoding, and the column that each of the task's was read from."""
+
+    def records(self) -> Iterator[Record]:
+        """Every column of each row, to carry along to the output."""
+        return (record for _, record in self.entries())
 
     def labelled_rows(self, task: type[Task]) -> Iterator[Row]:
         is_empty = True
@@ -75,29 +80,28 @@ class Dataset(Rows):
     ) -> None:
         """`others` are columns that the table may also have."""
         self.name, self._table, self._file, self._skip_bad = table.name, table, file, skip_bad
-        self._keeps_blank = keeps_blank
+        self._keeps_blank, self._first_bad = keeps_blank, ""
         numbered = _first(
             (place, row)
             for place, row in table.rows()
             if row != [] and not isinstance(row, NlpkitError)
         )
         top = [row for _, row in numbered]
-        self._header_place, header = 0, None
         known = known_names([*columns, *others], choice)
         self._objects = bool(top) and isinstance(top[0], dict)
+        heading = Heading()
+        if top and table.delimited:
+            heading = find_heading(numbered, known)
+        elif top and file and not self._objects and len({*map(key, top[0])} & known) > 1:
+            heading = Heading(numbered[0][0], top[0])
+        if heading.warning:
+            logger.warning("%s: %s", self._where(heading.end), heading.warning)
+        header = heading.header and [str(cell).strip() for cell in heading.header]
         if self._objects:
             keys = (str(name) for row in top if isinstance(row, dict) for name in row)
             header = list(dict.fromkeys(keys))
-        elif top and (at := _header_index(table, top, known, bool(file))) is not None:
-            self._header_place, header = numbered[at][0], [str(c).strip() for c in top[at]]
-            if known.isdisjoint(map(key, header)):
-                logger.warning(
-                    "%s: %r is taken as the header. If it is data, put a header above it.",
-                    self._where(self._header_place),
-                    header[0],
-                )
-        self._header = header
-        widths = Counter(len(row) for row in top)
+        self._heading, self._header = heading, header
+        widths = Counter(len(row) for place, row in numbered if place > heading.end)
         self._width = (
             len(header) if header else max(widths, key=lambda w: (widths[w], w), default=0)
         )
@@ -113,6 +117,21 @@ class Dataset(Rows):
         self._names = [f"{a}_{n + 1}" if a in names[:n] else a for n, a in enumerate(names)]
 
     def rows(self, task: type[Task] | None = None) -> Iterator[Row]:
+        return (row for row, _, _ in self._checked(task))
+
+    def entries(self) -> Iterator[tuple[Row, Record]]:
+        return ((row, self._record(cells, original)) for row, cells, original in self._checked())
+
+    def raw_entries(self) -> Iterator[tuple[Any, Record]]:
+        """The one column's cells as the file has them, which may be lists or numbers."""
+        for _, cells, original in self._cells():
+            yield cells[next(iter(self.places.values()))], self._record(cells, original)
+
+    def _record(self, cells: list[Any], original: Any) -> Record:
+        record = dict(zip(self._names, cells, strict=True))
+        return record | original if isinstance(original, dict) else record
+
+    def _checked(self, task: type[Task] | None = None) -> Iterator[tuple[Row, list[Any], Any]]:
         columns, indices = list(self.places), list(self.places.values())
         for place, cells, original in self._cells():
             values = [cells[index] for index in indices]
@@ -131,18 +150,9 @@ class Dataset(Rows):
             except NlpkitError as error:
                 self._refuse(f"{self._where(place)}: {error}.", offers_to_skip=bool(task))
             else:
-                yield row
+                yield row, cells, original
         if self.skipped:
             logger.warning("%d bad rows are left out. The first: %s", self.skipped, self._first_bad)
-
-    def records(self) -> Iterator[Record]:
-        for _, cells, original in self._cells():
-            record = dict(zip(self._names, cells, strict=True))
-            yield record | original if isinstance(original, dict) else record
-
-    def values(self) -> Iterator[Any]:
-        """The one column's cells, as the file has them."""
-        return (cells[index] for _, cells, _ in self._cells() for index in self.places.values())
 
     def describe(self) -> dict[str, Any]:
         is_text = self._file and not self._file.binary_format
@@ -169,9 +179,11 @@ class Dataset(Rows):
 
     def _cells(self) -> Iterator[tuple[int, list[Any], Any]]:
         width, objects, blanks = self._width, self._objects, list[int]()
-        self.skipped = 0
+        self.skipped, heading = 0, self._heading
         for place, row in self._table.rows():
-            if place <= self._header_place or (row == self._header and width > 1):
+            if place <= heading.end and row != [] and heading.doubt:
+                self._refuse(f"{self._where(place)} {heading.doubt}")
+            if place <= heading.end or (row == heading.header and width > 1):
                 continue  # files that were joined repeat their header
             if row == [] and self._file:
                 # Among the rows of a single column, a blank one is an empty input.
@@ -193,12 +205,6 @@ class Dataset(Rows):
                     f"{self._where(place)} has {len(row)} columns where {width} are expected."
                     + " Quote a text that contains the separator." * too_many
                 )
-
-
-def _header_index(table: Table, top: list[Any], known: set[str], is_file: bool) -> int | None:
-    if table.delimited:
-        return header_row(top, known)
-    return 0 if is_file and len({*map(key, top[0])} & known) > 1 else None
 
 
 def _first(rows: Iterable[Any]) -> list[Any]:
@@ -233,13 +239,13 @@ class Folder(Rows):
             yield from dataset.rows(task)
             self.skipped += dataset.skipped
 
-    def records(self) -> Iterator[Record]:
+    def entries(self) -> Iterator[tuple[Row, Record]]:
         spellings: dict[str, str] = {}
         for file in self._files:
-            for record in self._read(file).records():
+            place = {"file": file.relative_to(self._root).as_posix()}
+            for row, record in self._read(file).entries():
                 alike = {spellings.setdefault(key(k), k): value for k, value in record.items()}
-                place = {"file": file.relative_to(self._root).as_posix()}
-                yield place | (alike if len(alike) == len(record) else record)
+                yield row, place | (alike if len(alike) == len(record) else record)
 
     def describe(self) -> dict[str, Any]:
         first = next(dataset for dataset in map(self._read, self._files) if dataset.places)
@@ -263,7 +269,7 @@ def labelled_dataset(
             table = Table(file.name, lambda: iter(numbered), "the task's own")
             columns = range(1, len(task.columns) + 1)
         else:
-            table = read_table(file, known_names(task.columns, choice))
+            table = read_table(file, known_names(task.columns, choice), _is_one(task.columns))
         return Dataset(table, task.columns, columns, file=file, skip_bad=skip_bad)
 
     if isinstance(data, str | Path):
@@ -290,8 +296,12 @@ def input_file(
     file = DataFile(path)
     if len(columns) == 1 and _is_lines(file, choice):
         return Dataset(line_table(file), columns, file=file)
-    table = read_table(file, known_names([*columns, *others], choice))
+    table = read_table(file, known_names([*columns, *others], choice), _is_one(columns))
     return Dataset(table, columns, choice, others, file=file, keeps_blank=True)
+
+
+def _is_one(columns: Sequence[Column]) -> bool:
+    return sum(not column.optional for column in columns) == 1
 
 
 def _is_lines(file: DataFile, choice: ColumnChoice) -> bool:
@@ -300,7 +310,7 @@ def _is_lines(file: DataFile, choice: ColumnChoice) -> bool:
 
 
 def _file_or_folder(path: str | Path, read: Callable[[Any], Dataset]) -> Rows:
-    folder = Path(path).expanduser()
+    folder = user_path(path)
     return Folder(folder, read) if str(path) and folder.is_dir() else read(path)
 
 
@@ -319,14 +329,11 @@ def as_row(cells: Sequence[Any], columns: Sequence[Column]) -> Row:
 
 def _as_text(cell: Any, column: Column) -> str:
     if not isinstance(cell, str):
-        if isinstance(cell, float):  # a table with a gap in a column of integers makes them floats
-            cell = (
-                None
-                if math.isnan(cell)
-                else int(cell)
-                if cell.is_integer() and int in column.takes
-                else cell
-            )
+        # A table with a gap in a column of integers makes them floats.
+        if isinstance(cell, float) and math.isnan(cell):
+            cell = None
+        elif isinstance(cell, float) and cell.is_integer() and int in column.takes:
+            cell = int(cell)
         if type(cell) not in column.takes:
             found = "missing" if cell is None else f"not text: {str(cell)[:60]}"
             raise NlpkitError(f"the {column.name} is {found}")

@@ -3,6 +3,7 @@
 import atexit
 import gzip
 import io
+import os
 import re
 import shutil
 import sys
@@ -26,10 +27,15 @@ _SAMPLE_BYTES, _MOST_ASCII_CHUNKS = 1 << 20, 64
 _BINARY_FORMATS = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet", b"\xd0\xcf\x11\xe0": "xls"}
 
 
+def user_path(path: str | Path) -> Path:
+    """As a shell reads it: a ~name that is no user's stays as it is, where pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 class DataFile:
     def __init__(self, path: str | Path) -> None:
         self.name = str(path)
-        self._path = Path(path).expanduser()
+        self._path = user_path(path)
         self.suffix = Path(self._path.name.lower().removesuffix(".gz")).suffix or ".txt"
         self._gzipped = False
         with self._reading():
@@ -90,7 +96,7 @@ class DataFile:
                     )
                 if n == 1 and line.count("\0") > len(line) // 4:  # UTF-16 with no byte-order mark
                     raise self._wrong_encoding()
-                if text := line.removeprefix("\ufeff") if n == 1 else line:
+                if text := line.removeprefix("\ufeff"):  # files that were joined have several
                     yield text
                 if len(line) > limit:
                     return

@@ -21,7 +21,9 @@ import usearch.index
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.engine.checkpoints import weight_files
+from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data, input_dataset
+from nlpkit.engine.data_file import user_path
 from nlpkit.engine.files import replacing
 from nlpkit.engine.headers import ColumnChoice
 from nlpkit.engine.loading import load
@@ -40,7 +42,7 @@ class Index:
         self, path: str | Path, model: str | Path | Model | None = None, **settings: Any
     ) -> None:
         """Open an index or, given a model, begin one. `settings` are passed to `load`."""
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         about = self._read_description()
         if about is None and model is None:
             raise NlpkitError(f"{path} is not an index. Make one with `nlpkit index`.")
@@ -62,7 +64,7 @@ class Index:
 
     @staticmethod
     def exists(path: str | Path) -> bool:
-        return (Path(path).expanduser() / _VECTORS).exists()
+        return (user_path(path) / _VECTORS).exists()
 
     def __len__(self) -> int:
         return len(self._vectors) if (self.path / _VECTORS).exists() else 0
@@ -74,25 +76,22 @@ class Index:
         track: Callable[[Iterable[Array], int], Iterable[Array]] = lambda chunks, _: chunks,
     ) -> int:
         """Add a file's rows, or a list of texts or dicts, all or none. Returns how many."""
-        dataset = input_dataset(data, [TEXT], [], columns)
-        count = dataset.count()
-        if not count:
+        entries = Corpus(
+            (text, json.dumps(record, default=str))
+            for (text,), record in input_dataset(data, [TEXT], [], columns).entries()
+        )
+        if not entries:
             raise NlpkitError("There are no rows to index.")
         with self._writing() as database:
             self._refuse_another_model(self._read_description())
             vectors = usearch.index.Index(ndim=self.model.dimension, metric="cos", dtype="f32")
             if (self.path / _VECTORS).exists():
                 vectors.load(self.path / _VECTORS)
-            first = len(vectors)
-            for chunk in track(self.model.embed_chunks(dataset.rows(), "document"), count):
+            rows = ((n, *entry) for n, entry in enumerate(entries, len(vectors)))
+            texts = (text for text, _ in entries)
+            for chunk in track(self.model.embed_chunks(texts, "document"), len(entries)):
                 # Adding on several threads leaves some rows unreachable in the graph.
                 vectors.add(np.arange(len(chunk)) + len(vectors), chunk, threads=1)
-            rows = (
-                (n, text, json.dumps(record, ensure_ascii=False, default=str))
-                for n, ((text,), record) in enumerate(
-                    zip(dataset.rows(), dataset.records(), strict=True), first
-                )
-            )
             with database:
                 database.execute("CREATE TABLE IF NOT EXISTS about (json)")
                 database.execute(
@@ -104,7 +103,7 @@ class Index:
             self.__dict__.pop("_vectors", None)
             with replacing(self.path / _VECTORS) as partial:
                 vectors.save(partial)
-        return count
+        return len(entries)
 
     def search(self, queries: str | Iterable[str], k: int = 10) -> Any:
         """Each query's best k rows, best first. A bare string gives a bare list."""

@@ -12,6 +12,7 @@ import numpy as np
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.engine.data import Record
+from nlpkit.engine.data_file import user_path
 from nlpkit.engine.files import replacing
 
 _SHEETS = {".csv": ",", ".tsv": "\t"}
@@ -53,12 +54,12 @@ def _span_text(span: dict[str, Any]) -> str:
 
 def as_lines(output: Any) -> str:
     """Several texts for one input take a line each, and a blank line after."""
-    if _is_several(output):
+    if is_several(output):
         return "".join(map(as_lines, output)) + "\n"
     return as_text(output) + "\n"
 
 
-def _is_several(output: Any) -> bool:
+def is_several(output: Any) -> bool:
     return isinstance(output, list) and bool(output) and isinstance(output[0], str)
 
 
@@ -66,13 +67,13 @@ def refuse_overwriting(source: str | None, target: str | None) -> None:
     if (
         source
         and target
-        and Path(target).expanduser().resolve().is_relative_to(Path(source).expanduser().resolve())
+        and user_path(target).resolve().is_relative_to(user_path(source).resolve())
     ):
         raise NlpkitError("--output would overwrite --input, or be within it. Choose another name.")
 
 
 def write_records(path: str | Path, records: Iterable[Record]) -> None:
-    path = Path(path).expanduser()
+    path = user_path(path)
     suffix = path.suffix.lower()
     if suffix == ".xlsx":
         with replacing(path) as partial:
@@ -100,7 +101,7 @@ def write_records(path: str | Path, records: Iterable[Record]) -> None:
 
 
 def write_vectors(path: str | Path, chunks: Iterable[Array], shape: tuple[int, int]) -> None:
-    path = Path(path).expanduser()
+    path = user_path(path)
     if path.suffix.lower() != ".npy":
         raise NlpkitError(f"Can't write {path}: use .npy.")
     with replacing(path) as partial, partial.open("wb") as file:
@@ -118,7 +119,7 @@ def unguarded(path: str, value: Any) -> Any:
 
 
 def _text_line(output: Any) -> str:
-    if output is None or _is_several(output):
+    if output is None or is_several(output):
         raise NlpkitError("A .txt file holds one result per input. For several, write .jsonl.")
     return as_lines(output)
 

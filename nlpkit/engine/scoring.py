@@ -8,7 +8,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.core.task import Column
 from nlpkit.engine.data import input_file
-from nlpkit.engine.outputs import unguarded
+from nlpkit.engine.outputs import is_several, unguarded
 from nlpkit.engine.settings import make_metrics, refuse_unknown
 
 _PREDICTION = Column("prediction", ("output", "hypothesis", "score"))
@@ -80,14 +80,9 @@ def read_scored_files(
 
 def _column(path: str, column: Column, choice: str) -> list[Any]:
     """Reads `predict`'s records too: the first of several texts, and the score beside a label."""
-    dataset, items = input_file(path, [column], [], choice or None), []
-    for value, record in zip(dataset.values(), dataset.records(), strict=True):
-        if (
-            column is _PREDICTION
-            and isinstance(value, list)
-            and value
-            and isinstance(value[0], str)
-        ):
+    items = []
+    for value, record in input_file(path, [column], [], choice or None).raw_entries():
+        if column is _PREDICTION and is_several(value):
             value = value[0]
         value = unguarded(path, value) if "output" in record else value
         with_score = {"label": value, "score": record.get("score", value)}

@@ -22,6 +22,7 @@ _DIALECTS = (("\t", None), ("\t", '"'), (",", '"'), (";", '"'), ("|", '"'))
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 4_000_000
 _USUAL_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SEPARATOR_NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
+_DECIMAL_COMMA = re.compile(r"(?<=;)-?\d+,\d+(?=;|$)")
 _OPENS_JSON = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*(\[\s*"|\{\s*"|"[^"]*"\s*,))')
 
 csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
@@ -53,7 +54,7 @@ def line_table(file: DataFile, keeps_blank: bool = True) -> Table:
     return Table(file.name, rows, "one text a line")
 
 
-def read_table(file: DataFile, names: Collection[str]) -> Table:
+def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Table:
     """`names` are lower-case headers, by which a table is told from prose in a text file."""
     if file.binary_format:
         return _binary_table(file)
@@ -66,7 +67,8 @@ def read_table(file: DataFile, names: Collection[str]) -> Table:
     has_header = any(
         sum(c.strip() in names for c in re.split("[,;]", line.lower())) > 1 for line in sample[:1]
     )
-    separator = _separator(sample, is_sheet or has_header) or _USUAL_SEPARATORS.get(file.suffix, "")
+    separator = _separator(sample, is_sheet or has_header or not may_be_prose)
+    separator = separator or _USUAL_SEPARATORS.get(file.suffix, "")
     quoted = separator not in ("", "\t")
     if separator == "\t":
         # How quotes are used shows only where there are some.
@@ -168,7 +170,9 @@ def _parse_json(name: str, text: str, first_line: int) -> Any:
         value = json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise NlpkitError(f"{name}, line {line} is not valid JSON: {error.msg}.") from error
+        near = text[max(0, error.pos - 10) : error.pos + 20]
+        problem = f"{name}, line {line} is not valid JSON near {near!r}: {error.msg}."
+        raise NlpkitError(problem) from error
     except RecursionError as error:
         raise NlpkitError(too_deep) from error
     except ValueError as error:
@@ -186,7 +190,7 @@ def _parse_json(name: str, text: str, first_line: int) -> Any:
 def _separator(sample: list[str], is_table: bool) -> str | None:
     """The one that gives most rows the same number of cells, if that is more than one."""
     # Prose is full of commas and may be indented, so there only a tab within a line separates.
-    lines = sample if is_table else [line.lstrip() for line in sample]
+    lines = [_DECIMAL_COMMA.sub("0", line) if is_table else line.lstrip() for line in sample]
     shares = {}
     for separator, quote in _DIALECTS if is_table else _DIALECTS[:2]:
         widths = Counter(map(len, csv.reader(lines, delimiter=separator, quotechar=quote)))
