@@ -184,3 +184,20 @@ def test_doctor(backend_name):
     assert report["extras"]["paddlenlp"]["install"] == 'pip install ".[paddlenlp]"'
     assert "error" not in report["plugins"]["nlpkit"]
     assert "fast paths" in nlpkit("doctor").stdout
+
+
+@pytest.mark.parametrize("name", ["config.json", ".gitignore", "notes.partial"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run classify --backbone {bert} --overwrite",
+        "compare classify --backbone {bert}",
+        "export {bert} --to paddlenlp",
+        "new-plugin my-metric --kind metric",
+    ],
+)
+def test_a_folder_of_the_users_is_left_alone(command, name, tiny_bert, tmp_path):
+    (tmp_path / name).write_text("mine")
+    done = nlpkit(*(word.format(bert=tiny_bert) for word in command.split()), "--out", tmp_path)
+    assert (done.exit_code, "already holds something" in done.stderr) == (2, True)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "mine"}

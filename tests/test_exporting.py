@@ -106,3 +106,11 @@ def test_a_published_language_model_stays_one(tmp_path):
     task, text = nlpkit.load(source).task, "a [SEP] b"
     assert [tokenizer(text).input_ids] == task.enclosed(task.tokenizer.encode([text]))
     assert tokenizer.model_max_length == task.max_length == 128
+
+
+def test_an_export_takes_nothing_from_a_stopped_one(tiny_bert, tmp_path):
+    (tmp_path / ".out.partial").mkdir()
+    (tmp_path / ".out.partial" / "model.safetensors").write_text("another model")
+    folder = nlpkit.export(tiny_bert, "paddlenlp", tmp_path / "out")
+    assert not (folder / "model.safetensors").exists()
+    assert nlpkit.load(folder).dimension == 32

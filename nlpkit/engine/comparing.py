@@ -17,7 +17,7 @@ from nlpkit.core.task import Row
 from nlpkit.engine import report
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.data import Data
-from nlpkit.engine.files import write_json
+from nlpkit.engine.files import refuse_occupied, write_json
 from nlpkit.engine.intervals import bootstrap
 from nlpkit.engine.loading import load
 from nlpkit.engine.plans import make_plan, merge_settings
@@ -126,8 +126,8 @@ def _claim(out: str | Path | None, task: str, identity: dict[str, Any]) -> Path:
             raise NlpkitError(
                 f"{folder} holds a comparison with other settings or data. Choose another --out."
             )
-    elif folder.is_file() or any(folder.glob("[!.]*")):
-        raise NlpkitError(f"{folder} already holds something. Choose another --out, or delete it.")
+    else:
+        refuse_occupied(folder)
     write_json(folder / _IDENTITY, identity)
     return folder
 

@@ -1,4 +1,4 @@
-"""Write files whole or not at all."""
+"""Write files whole or not at all, and never into a folder that holds something else."""
 
 import errno
 import json
@@ -9,6 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
+
+LOCK = ".lock"
+
+
+def refuse_occupied(folder: Path, *ours: str) -> None:
+    """Locks, half-written files and the names in `ours` are what a stopped command left."""
+    held = (path for path in folder.glob("*") if path.name not in (LOCK, *ours))
+    if folder.is_file() or any(not path.match(".*.partial") for path in held):
+        raise NlpkitError(f"{folder} already holds something. Choose another --out, or delete it.")
 
 
 @contextmanager

@@ -15,14 +15,14 @@ import numpy as np
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.engine.checkpoints import read_weights, write_weights
-from nlpkit.engine.files import write_json, writing
+from nlpkit.engine.files import LOCK, refuse_occupied, write_json, writing
 from nlpkit.engine.run_folder import DESCRIPTION, RunFolder
 from nlpkit.helpers.json_files import read_json
 
 logger = logging.getLogger(__name__)
 
 LOG, METRICS, REPORT = "log.jsonl", "metrics.json", "report.html"
-_IDENTITY, _RESUME, _LOCK = "unfinished.json", "resume.safetensors", ".lock"
+_IDENTITY, _RESUME = "unfinished.json", "resume.safetensors"
 _OURS = (METRICS, _RESUME, DESCRIPTION, "model.safetensors", "config.json", REPORT, LOG, _IDENTITY)
 _WAYS_OUT = "Choose another --out, or add --overwrite to replace it."
 
@@ -52,21 +52,18 @@ class Workspace:
         return False
 
     def refuse_if_taken(self, overwrite: bool) -> None:
-        is_run = self.folder.exists() or (self.path / _IDENTITY).exists()
-        held = (f for f in self.path.glob("*") if f.name != _LOCK and f.suffix != ".partial")
-        if self.path.is_file() or (not is_run and any(held)):
-            raise NlpkitError(
-                f"{self.path} already holds something. Choose another --out, or delete it."
-            )
-        is_unfinished = (self.path / _IDENTITY).exists() and not self.is_finished
-        if is_run and not is_unfinished and not overwrite:
+        if (self.path / _IDENTITY).exists() and not self.is_finished:
+            return
+        if not self.folder.exists():
+            refuse_occupied(self.path)
+        elif not overwrite:
             raise NlpkitError(f"{self.path} already holds a finished run. {_WAYS_OUT}")
 
     @contextmanager
     def claimed(self, identity: dict[str, Any], overwrite: bool) -> Iterator[None]:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / _LOCK)
+            lock = filelock.FileLock(self.path / LOCK)
             try:
                 lock.acquire(timeout=0)
             except filelock.Timeout as error:
@@ -86,7 +83,7 @@ class Workspace:
             yield
         finally:
             if self.is_finished:
-                (self.path / _LOCK).unlink(missing_ok=True)
+                (self.path / LOCK).unlink(missing_ok=True)
             lock.release()
 
     def _empty(self) -> None:
