@@ -20,6 +20,7 @@ from typing import IO, Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine.interruption import Interrupted, Signals
+from nlpkit.helpers.cores import thread_count
 
 _LAUNCHERS = {
     "paddle": ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "PADDLE_LOCAL_RANK"),
@@ -38,10 +39,10 @@ class Place:
 
 
 def place() -> Place:
-    for backend, (rank, world, local_rank) in _LAUNCHERS.items():
-        if rank in os.environ and int(os.environ.get(world, 1)) > 1:
-            numbers = (int(os.environ.get(name, 0)) for name in (rank, world, local_rank))
-            return Place(*numbers, backend)  # type: ignore[call-arg, arg-type]
+    found = os.environ
+    for backend, (rank, world, local) in _LAUNCHERS.items():
+        if rank in found and int(found.get(world, 1)) > 1:
+            return Place(int(found[rank]), int(found[world]), int(found.get(local, 0)), backend)
     return Place()
 
 
@@ -100,9 +101,8 @@ def _environment(count: int, scratch: Path) -> dict[str, str]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     defaults = {
-        "OMP_NUM_THREADS": str(max(1, (cores or 1) // count)),
+        "OMP_NUM_THREADS": str(max(1, thread_count() // count)),
         "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     }
     ours = {
