@@ -145,6 +145,33 @@ def test_a_key_a_full_queue_and_a_shutdown_that_finishes(models):
         assert own.server.wait(30) == 0
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_an_idle_server_stops_on_a_signal(number, tiny_bert):
+    with serving(tiny_bert) as own:
+        assert own.get("/health").json() == {"status": "ok", "unanswered": 0}
+        own.server.send_signal(number)
+        assert own.server.wait(60) == 0
+
+
+def test_an_idle_batcher_hears_a_signal_that_another_thread_was_given():
+    batcher, closed_by = Batcher(most_waiting=1), []
+
+    def close(name):
+        closed_by.append(name)
+        batcher.close()
+
+    earlier = signal.signal(signal.SIGTERM, lambda *_: close("signal"))
+    rescue = threading.Timer(30, close, ["rescue"])
+    try:
+        rescue.start()
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGTERM]).start()
+        batcher.work()
+    finally:
+        rescue.cancel()
+        signal.signal(signal.SIGTERM, earlier)
+    assert closed_by == ["signal"]
+
+
 def test_requests_share_a_batch_and_a_bad_one_fails_alone():
     batcher, calls = Batcher(most_waiting=5), []
 

@@ -71,9 +71,8 @@ def _load(models: Sequence[str], settings: dict[str, Any]) -> dict[str, Served]:
             own = Served(index.model, index)
         else:
             own = Served(load(model, **settings))
-        with suppress(
-            NlpkitError
-        ):  # so that the first request doesn't wait for weights to be packed
+        # One input now, so that the first request doesn't wait for weights to be packed.
+        with suppress(NlpkitError):
             inputs = [["1"] * len(own.model.task.input_columns)]
             own.model.predict(inputs) if own.predicts else own.model.embed("1")
         served[name if names.count(name) == 1 else model] = own
