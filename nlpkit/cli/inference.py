@@ -23,7 +23,7 @@ from nlpkit.core.errors import NlpkitError
 @click.command()
 @click.argument("model")
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
-@input_option
+@input_option(required=False)
 @output_option
 @task_option
 @decoder_option
@@ -68,13 +68,7 @@ def predict(
 
 @click.command()
 @click.argument("model")
-@click.option(
-    "--input",
-    "input_file",
-    required=True,
-    metavar="FILE",
-    help="A file, a folder, or - for standard input.",
-)
+@input_option(required=True)
 @click.option("--output", required=True, metavar="FILE.npy")
 @model_options
 @reporting
@@ -104,13 +98,7 @@ def embed(
 
 @click.command()
 @click.argument("model")
-@click.option(
-    "--input",
-    "input_file",
-    required=True,
-    metavar="FILE",
-    help="A file, a folder, or - for standard input.",
-)
+@input_option(required=True)
 @click.option("--out", required=True, metavar="DIR", help="A new index, or one to add to.")
 @model_options
 @reporting
@@ -137,7 +125,7 @@ def index(
 @click.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("queries", nargs=-1, metavar="[QUERY]...")
-@input_option
+@input_option(required=False)
 @output_option
 @click.option("-k", "--top-k", "--k", "k", type=int, default=10, help="Results per query (10).")
 @click.option("--model", metavar="MODEL", help="Where the index's model is, if it has moved.")

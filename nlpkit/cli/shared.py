@@ -37,9 +37,6 @@ devices_option = click.option("--devices", type=int, help="Processes to share th
 columns_option = click.option(
     "--columns", metavar="A,B", help="Names, or numbers from 1, in the task's order."
 )
-input_option = click.option(
-    "--input", "input_file", metavar="FILE", help="A file, a folder, or - for standard input."
-)
 output_option = click.option(
     "--output", metavar="FILE", help=".jsonl, .json, .csv, .tsv, .xlsx or .txt."
 )
@@ -64,6 +61,11 @@ training_options = _options(
     devices_option,
     model_options,
 )
+
+
+def input_option(required: bool) -> Callable[[Command], Command]:
+    text = "A file, a folder, or - for standard input."
+    return click.option("--input", "input_file", required=required, metavar="FILE", help=text)
 
 
 def part_options(several: bool) -> Callable[[Command], Command]:

@@ -65,7 +65,9 @@ def export(model: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> N
     from nlpkit.engine import exporting
 
     path = exporting.export(model, **settings_from(pairs, flags))
-    print_json({"path": str(path)}) if as_json else click.echo(f"Wrote {path}")
+    if as_json:
+        return print_json({"path": str(path)})
+    click.echo(f"Wrote {path}")
 
 
 @click.command(name="new-plugin")
@@ -86,6 +88,20 @@ def new_plugin(name: str, kind: str, out: str | None, as_json: bool) -> None:
     click.echo(
         f"Wrote {path}. Install and test it:\n  pip install pytest -e {place} && pytest {place}"
     )
+
+
+@click.command(name="list")
+@click.argument("kind", required=False)
+@reporting
+def list_(kind: str | None, as_json: bool) -> None:
+    """List tasks, backbones, tokenizers, decoders, metrics and backends, or one KIND."""
+    from nlpkit.cli import terminal
+    from nlpkit.engine.listing import listing
+
+    if as_json:
+        return print_json(listing(kind))
+    for title, entries in listing(kind).items():
+        terminal.show_table(title.capitalize(), ["name", "about"], entries.items())
 
 
 @click.command()
@@ -109,4 +125,4 @@ def doctor(as_json: bool) -> None:
     )
 
 
-COMMANDS = (serve, export, new_plugin, doctor)
+COMMANDS = (serve, export, new_plugin, list_, doctor)

@@ -37,11 +37,6 @@ class Entry:
     def install_command(self) -> str:
         return f'pip install ".[{self.requires}]"'
 
-    @property
-    def about(self) -> str:
-        missing = "" if self.installed else f" (not installed: {self.install_command})"
-        return self.summary + missing
-
     def load(self) -> Any:
         if not self.installed:
             raise NlpkitError(
@@ -78,7 +73,8 @@ class Registry:
             raise NlpkitError(
                 f"It was written for plugin API {version}, and this nlpkit has {API_VERSION}."
             )
-        recipes = resources.files(plugin) / "registry.toml" if _is_package(plugin) else None
+        is_package = hasattr(plugin, "__path__")
+        recipes = resources.files(plugin) / "registry.toml" if is_package else None
         data = tomllib.loads(recipes.read_text("utf-8")) if recipes and recipes.is_file() else {}
         manager = pluggy.PluginManager("nlpkit")
         manager.add_hookspecs(hooks)
@@ -129,20 +125,6 @@ class Registry:
             raise NlpkitError(f"{plugins} both register the {kind} '{name}'. Uninstall one.")
         return found[0].load()
 
-    def listing(self, kind: str | None = None) -> dict[str, dict[str, str]]:
-        """Names and summaries under each kind's plural, and any plugins that failed to import."""
-        plurals = [f"{name}s" for name in KINDS if not kind or kind.removesuffix("s") == name]
-        if not plurals:
-            raise unknown_name("kind", str(kind), (f"{name}s" for name in KINDS))
-        listing = {
-            plural: {entry.name: entry.about for entry in self.entries(plural[:-1])}
-            for plural in plurals
-        }
-        if "backbones" in listing:
-            families = {f"{name} (family)": about for name, about in listing["backbones"].items()}
-            listing["backbones"] = self.data["backbones"] | families
-        return listing | ({"failed plugins": self.failures} if self.failures else {})
-
     def task_defaults(self, task: str, *variants: str) -> dict[str, Any]:
         """`variants` name tables to lay over them: a backbone's family, or "demo"."""
         recipes = self.data["tasks"].get(task, {})
@@ -150,10 +132,6 @@ class Registry:
         for variant in variants:
             defaults |= recipes.get(variant, {})
         return defaults
-
-
-def _is_package(plugin: object) -> bool:
-    return hasattr(plugin, "__path__")
 
 
 @cache
