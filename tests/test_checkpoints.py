@@ -9,6 +9,7 @@ from support import invoke, save_tiny_bert
 
 import nlpkit
 from nlpkit import NlpkitError
+from nlpkit.engine.checkpoints import read_weights, write_weights
 from nlpkit.engine.paddle_pickle import read_paddle_file
 
 
@@ -99,6 +100,14 @@ def test_a_config_that_does_not_match_is_refused(tmp_path):
         NlpkitError, match=r"intermediate.dense.weight is \[48, 32\], not \[64, 32\]"
     ):
         nlpkit.load(tmp_path)
+
+
+def test_transposed_and_sliced_weights_are_written_as_they_read(tmp_path):
+    square = np.arange(9, dtype="f4").reshape(3, 3)
+    weights = {"transposed": square.T, "sliced": square[:, :2], "single": np.array(2, "f4")}
+    write_weights(weights, tmp_path / "a.safetensors")
+    read = read_weights(tmp_path / "a.safetensors")
+    assert {k: v.tolist() for k, v in read.items()} == {k: v.tolist() for k, v in weights.items()}
 
 
 @pytest.mark.weights

@@ -3,12 +3,15 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
-from support import make_backend
+from support import make_backend, make_task
 
 import nlpkit
 from nlpkit import NlpkitError
+from nlpkit.engine.settings import TrainingSettings
 from nlpkit.engine.splits import read_splits
+from nlpkit.engine.training import Trainer
 from nlpkit.plugins.tasks.unilm_sms import UnilmSms
 
 TASKS = ["unilm-sms", "ernie-gen"]
@@ -125,6 +128,14 @@ def test_a_seed_repeats_a_run(quick, copy_rows, tmp_path):
         return (result.path / "model.safetensors").read_bytes()
 
     assert weights("a", 1) == weights("b", 1) != weights("c", 2)
+
+
+def test_a_parameter_that_is_a_single_number_is_trained(tiny_bert, backend):
+    task = make_task("unilm-sms", tiny_bert, backend)
+    scale, loss = task.add_parameter("scale", np.array(1.0)), task.loss
+    task.loss = lambda examples: loss(examples) * scale
+    Trainer(task, task.encode(PAIRS), TrainingSettings(lr=0.1, max_steps=1)).take_step(1)
+    assert backend.numpy(scale) == pytest.approx(0.9, abs=1e-4)
 
 
 def test_a_finished_run_is_not_overwritten(copiers, quick):

@@ -6,6 +6,7 @@ import zipfile
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
@@ -97,6 +98,8 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def write_weights(weights: dict[str, Array], path: Path, **metadata: str) -> None:
+    # safetensors copies an array's memory as it lies, which would scramble a transposed one.
+    weights = {name: np.asarray(value, order="C") for name, value in weights.items()}
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode

@@ -61,11 +61,11 @@ class Trainer:
         self._examples = examples
         self._settings = settings
         parameters = named_parameters(task).values()
-        # Biases and norms, the vectors, don't decay.
+        # Biases, norms and single numbers don't decay.
         self.optimizer = task.backend.optimizer(
             [
                 ([p for p in parameters if len(p.shape) > 1], settings.weight_decay),
-                ([p for p in parameters if len(p.shape) == 1], 0.0),
+                ([p for p in parameters if len(p.shape) <= 1], 0.0),
             ],
             settings.clip,
         )
