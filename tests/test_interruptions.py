@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ from support import invoke
 import nlpkit
 from nlpkit import NlpkitError
 from nlpkit.engine.model import Model
+from nlpkit.engine.run_folder import RunFolder
+from nlpkit.engine.workspace import Workspace
 from nlpkit.plugins.tasks.generation.task import GeneratingTask
 
 
@@ -74,6 +77,7 @@ def test_killed_at_twenty_random_moments(backend_name, tiny_bert, copy_rows, tmp
     assert resumed["resumed_from"] > 20
     assert resumed["loss"] == whole["loss"]
     assert stored(tmp_path / "broken") == stored(tmp_path / "whole")
+    assert not list((tmp_path / "broken").glob(".*"))
 
 
 def test_with_no_out_the_unfinished_run_is_found(run, tmp_path, monkeypatch):
@@ -84,6 +88,93 @@ def test_with_no_out_the_unfinished_run_is_found(run, tmp_path, monkeypatch):
     assert run(None).resumed_from == 3
     assert run(None).resumed_from == 0
     assert len(list((tmp_path / "runs").iterdir())) == 3
+
+
+def test_runs_that_begin_together_get_a_folder_each(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert len({Workspace.default("tag", {"seed": n}).path for n in range(5)}) == 5
+
+
+def give_merits(monkeypatch, *merits):
+    evaluate, left = Model.evaluate_rows, list(merits)
+    monkeypatch.setattr(
+        Model, "evaluate_rows", lambda *a, **k: replace(evaluate(*a, **k), merit=left.pop(0))
+    )
+
+
+class Killed(BaseException):
+    """Nothing catches it, so nothing is saved on the way out."""
+
+
+@pytest.mark.parametrize("written", [True, False])
+def test_the_model_kept_is_the_one_reported_after_a_kill(written, run, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        give_merits(patch, 1, 2, 0)
+        whole = run("whole")
+    save, saves = RunFolder.save, []
+
+    def die_at_the_second(*arguments):
+        saves.append(1)
+        if written or len(saves) == 1:
+            save(*arguments)
+        if len(saves) == 2:
+            raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        give_merits(patch, 1, 2)
+        patch.setattr(RunFolder, "save", die_at_the_second)
+        run(save_steps=7)
+    # On a GPU, or in another precision, a step that is taken again needn't score as it did.
+    give_merits(monkeypatch, 0, 0)
+    resumed = run()
+    assert (resumed.best_step, whole.best_step) == (10, 10)
+    assert stored(resumed.path) == stored(whole.path)
+
+
+def test_a_first_score_that_is_not_a_number_is_not_the_best(run, monkeypatch):
+    give_merits(monkeypatch, float("nan"), 1, float("nan"))
+    assert run().best_step == 10
+
+
+def test_a_signal_while_the_test_data_is_scored_loses_no_step(run, copy_rows, monkeypatch):
+    evaluate, test = Model.evaluate_rows, copy_rows[50:54]
+
+    def stopped_at_the_test(model, rows, **options):
+        if rows == test:
+            send(signal.SIGINT)()
+        return evaluate(model, rows, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match="Step 15 is saved"):
+        patch.setattr(Model, "evaluate_rows", stopped_at_the_test)
+        run(test=test)
+    resumed = run(test=test)
+    assert (resumed.resumed_from, resumed.test.rows) == (15, 4)
+
+
+def test_half_written_files_are_cleared_on_resuming(run, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(on_step=at_step(3, send(signal.SIGINT)))
+    for name in (".resume.safetensors.7.partial", ".tmpDg7gsg", ".notes"):
+        (tmp_path / "run" / name).write_text("half")
+    assert [path.name for path in run().path.glob(".*")] == [".notes"]
+
+
+def test_a_log_that_a_power_cut_shortened_does_not_stop_the_run(run, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(on_step=at_step(3, send(signal.SIGINT)))
+    log = tmp_path / "run" / "log.jsonl"
+    log.write_bytes(log.read_bytes()[:-9])
+    assert run().resumed_from == 3
+    assert [json.loads(line)["step"] for line in log.read_text().splitlines()][:3] == [1, 2, 4]
+
+
+@pytest.mark.parametrize("role", ["backbone", "tokenizer"])
+def test_a_run_does_not_overwrite_what_it_starts_from(role, run):
+    first = run(epochs=1)
+    before = stored(first.path)
+    with pytest.raises(NlpkitError, match=f"the {role}'s own folder"):
+        run(overwrite=True, **{role: first.path})
+    assert stored(first.path) == before
 
 
 def test_other_settings_or_data_are_refused(run, copy_rows):

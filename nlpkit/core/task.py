@@ -124,6 +124,11 @@ class Task(ABC):
         return TaskState(weights, self.facts, trained=True)
 
     @classmethod
+    def predicts_tokens(cls) -> bool:
+        """Whether it needs the backbone's vocabulary projection."""
+        return cls.needs != "states"
+
+    @classmethod
     def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
         """What this task can use of a published model, beside its backbone."""
         return TaskState()

@@ -1,10 +1,12 @@
 """Train to the end, keeping the best checkpoint, and whatever is needed to resume."""
 
 import logging
+import math
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from signal import SIGINT
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
@@ -48,45 +50,50 @@ class Fitting:
     ) -> None:
         self._model, self._task, self._trainer, self._dev = model, model.task, trainer, dev
         self._recipe, self._workspace, self._description = recipe, workspace, description
+        self._signals, self._in_step = Signals(), False
         self.standing = Standing()
         self._resume()
         self.resumed_from = self._saved_step = self.standing.step
         self._saved_at = time.monotonic()
 
-    def run(self, on_step: Callable[[Progress], None] | None) -> Standing:
-        standing, ops = self.standing, self._task.backend
-        if isinstance(self._task, PretrainingTask) and not standing.step:
-            standing.before_training = self._model.evaluate_rows(self._dev).metrics
-        with Signals() as signals:
-            in_step = False
+    @contextmanager
+    def saving_if_stopped(self) -> Iterator[None]:
+        """For `run`, and whatever comes between it and the end of the run."""
+        with self._signals:
             try:
-                while standing.owes_evaluation or standing.step < self._trainer.steps:
-                    if standing.owes_evaluation:
-                        self._evaluate(signals)
-                        continue
-                    with signals.held():
-                        in_step = True
-                        progress = self._step()
-                        in_step = False
-                        stop = max(ops.exchange(signals.received))
-                        if not stop and self._is_time_to_save():
-                            self._save()
-                    if stop := stop or (signals.received if ops.world == 1 else 0):
-                        raise Interrupted(number=stop)
-                    if on_step:
-                        on_step(progress)
+                yield
             except KeyboardInterrupt as stopped:
-                if not in_step and standing.step:
-                    with signals.held():
+                if not self._in_step and self.standing.step:
+                    with self._signals.held():
                         self._save()
-                raise Interrupted(self._saved(), getattr(stopped, "number", 2)) from None
+                raise Interrupted(self._saved(), getattr(stopped, "number", SIGINT)) from None
             except Exception as error:
-                if not in_step and standing.step > self._saved_step:
+                if not self._in_step and self.standing.step > self._saved_step:
                     with suppress(NlpkitError):  # the disk may be what failed
                         self._save()
                 if isinstance(error, NlpkitError) and self._saved_step:
                     raise NlpkitError(f"{error}\n{self._saved()}") from error
                 raise
+
+    def run(self, on_step: Callable[[Progress], None] | None) -> Standing:
+        standing, signals, ops = self.standing, self._signals, self._task.backend
+        if isinstance(self._task, PretrainingTask) and not standing.step:
+            standing.before_training = self._model.evaluate_rows(self._dev).metrics
+        while standing.owes_evaluation or standing.step < self._trainer.steps:
+            if standing.owes_evaluation:
+                self._evaluate()
+                continue
+            with signals.held():
+                self._in_step = True
+                progress = self._step()
+                self._in_step = False
+                stop = max(ops.exchange(signals.received))
+                if not stop and self._is_time_to_save():
+                    self._save()
+            if stop := stop or (signals.received if ops.world == 1 else 0):
+                raise Interrupted(number=stop)
+            if on_step:
+                on_step(progress)
         return standing
 
     def _saved(self) -> str:
@@ -114,19 +121,27 @@ class Fitting:
             return self.standing.step % self._recipe.save_steps == 0
         return time.monotonic() - self._saved_at > 60 * self._recipe.save_minutes
 
-    def _evaluate(self, signals: Signals) -> None:
+    def _evaluate(self) -> None:
         standing = self.standing
         evaluation = self._model.evaluate_rows(self._dev, calibrate=True)
         scores = ", ".join(f"{name} {value:.3f}" for name, value in evaluation.metrics.items())
         logger.info("Dev at step %d: %s", standing.step, scores)
-        with signals.held():
-            if standing.best is None or evaluation.merit >= standing.best.merit:
-                if self._workspace:
-                    self._workspace.folder.save(self._task, self._description)
-                standing.best, standing.best_step = evaluation, standing.step
+        # Any score beats one that is not a number, which no comparison would ever replace.
+        best = standing.best
+        is_best = best is None or math.isnan(best.merit) or evaluation.merit >= best.merit
+        with self._signals.held():
             if self._workspace:
                 self._workspace.log(step=standing.step, metrics=evaluation.metrics)
             standing.owes_evaluation = False
+            if is_best:
+                standing.best, standing.best_step = evaluation, standing.step
+                if self._saved_step:
+                    self._save()  # or it would go on naming a best model that has been replaced
+                self._keep_as_best()
+
+    def _keep_as_best(self) -> None:
+        if self._workspace:
+            self._workspace.folder.save(self._task, self._description)
 
     def _save(self) -> None:
         if self._workspace:
@@ -149,4 +164,6 @@ class Fitting:
         self._task.facts.update(notes["facts"])
         best = notes["standing"].pop("best")
         self.standing = Standing(**notes["standing"], best=best and Evaluation(**best))
+        if self.standing.best_step == self.standing.step:
+            self._keep_as_best()  # it may have been stopped between the two saves
         logger.info("Resuming after step %d of %d.", self.standing.step, self._trainer.steps)

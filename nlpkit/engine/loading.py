@@ -1,6 +1,6 @@
 """Build a model: from a run folder, from a published model, or to be trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,9 @@ from nlpkit.core.backbone import Changes, Checkpoint
 from nlpkit.core.backend import Backend
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
+from nlpkit.core.settings import Settings
 from nlpkit.core.task import LIST_SEPARATOR, Row, Task, TaskState
+from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.engine.model import Model
 from nlpkit.engine.processes import place
 from nlpkit.engine.settings import (
@@ -34,17 +36,26 @@ def load(model: str | Path, *, task: str | None = None, **settings: Any) -> Mode
         raise NlpkitError(
             f"{model} was trained for {source.run['task']}, not {task}. Leave out --task."
         )
-    backend_kind = choose_backend(machine, source)
     name, checkpoint, state = _trained_for(source, source.run["task"] if source.run else task)
     choices = choose(name, state.settings | given)
-    own = pick(backend_kind.Settings, given)
-    refuse_unknown(given, [machine, own, *choices.all_settings()], training=False)
-    backend = start_backend(backend_kind, machine, own)
+    backend = start_backend(machine, source, given, choices.all_settings(), training=False)
     tokenizer = source.tokenizer()
     check_size(tokenizer, checkpoint.config.get("vocab_size", len(tokenizer)))
-    backbone = source.kind(checkpoint, backend, Changes(lm_head=choices.task.needs != "states"))
-    built = choices.task(choices.task_settings, backbone, tokenizer, choices.decoder, state)
-    return Model(built, choices.suited_to(built), source.lasting_name, source.folder)
+    return trained_model(source, choices, backend, tokenizer, checkpoint, state)
+
+
+def trained_model(
+    source: Source,
+    choices: Choices,
+    backend: Backend,
+    tokenizer: Tokenizer,
+    checkpoint: Checkpoint,
+    state: TaskState,
+) -> Model:
+    """A model of `source`'s architecture, with these weights."""
+    backbone = source.kind(checkpoint, backend, Changes(lm_head=choices.task.predicts_tokens()))
+    task = choices.task(choices.task_settings, backbone, tokenizer, choices.decoder, state)
+    return Model(task, choices, source.lasting_name, source.folder)
 
 
 def choose_backend(machine: MachineSettings, source: Source | None = None) -> type[Backend]:
@@ -62,8 +73,18 @@ def choose_backend(machine: MachineSettings, source: Source | None = None) -> ty
     return kind
 
 
-def start_backend(kind: type[Backend], machine: MachineSettings, settings: Any) -> Backend:
-    backend, here = kind(machine.device, machine.precision, settings), place()
+def start_backend(
+    machine: MachineSettings,
+    source: Source,
+    given: Mapping[str, Any],
+    parts: Sequence[Settings],
+    training: bool,
+) -> Backend:
+    """It is the last to take its settings, so a key that `parts` also leave is refused here."""
+    kind = choose_backend(machine, source)
+    own = pick(kind.Settings, given)
+    refuse_unknown(given, [machine, own, *parts], training)
+    backend, here = kind(machine.device, machine.precision, own), place()
     if machine.devices > 1:
         if here.world == 1:
             raise NlpkitError(
@@ -86,8 +107,7 @@ def prepare_task(
     def texts() -> Iterator[str]:
         return (text.replace(LIST_SEPARATOR, "") for row in rows for text in row)
 
-    kind, source = choices.task, source or Source(recipe.backbone)
-    source.require(choices.task_name, kind)
+    kind, source = choices.task, source or Source.for_task(recipe.backbone, choices.task_name)
     vocabulary = fit_vocabulary(source, kind, recipe, texts)
     facts = kind.study(rows, vocabulary.tokenizer, choices.task_settings)
     if recipe.from_scratch:
@@ -100,7 +120,7 @@ def prepare_task(
         layers=recipe.layers,
         dropout=recipe.dropout,
         origins=vocabulary.tokenizer.origins,
-        lm_head=kind.needs != "states",
+        lm_head=kind.predicts_tokens(),
         tasks=kind.task_ids,
         random_seed=recipe.seed if recipe.from_scratch else None,
     )
@@ -116,7 +136,7 @@ def _trained_for(source: Source, task: str | None) -> tuple[str, Checkpoint, Tas
     named = [(task, registry().load("task", task))] if task else registry().usable("task")
     for name, kind in named:
         if task:
-            source.require(name, kind)
+            source.require(name)
         elif kind.needs not in source.kind.abilities(source.config):
             continue
         checkpoint, state = source.read(kind)

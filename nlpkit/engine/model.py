@@ -45,7 +45,7 @@ class Model:
         self.name = name
         """The hub name or absolute path that loads it again."""
         self.folder = folder
-        self.choices = choices
+        self.choices = choices.suited_to(task)
         self._batch_size = choices.model.predict_batch_size
 
     def predict(self, inputs: str | Iterable[str | Sequence[str]]) -> Any:
@@ -67,7 +67,7 @@ class Model:
         choices = choose(self.choices.task_name, {**self.choices.values, **settings})
         task = copy.copy(self.task)
         task.settings, task.decoder = choices.task_settings, choices.decoder
-        return Model(task, choices.suited_to(task), self.name, self.folder)
+        return Model(task, choices, self.name, self.folder)
 
     def read_inputs(self, data: Data, columns: ColumnChoice = None) -> Rows:
         return input_dataset(data, self.task.input_columns, self.task.columns[-1:], columns)
@@ -163,7 +163,7 @@ class Model:
         def outputs(task: Task, rows: list[Row]) -> list[Any]:
             return task.predict(rows, self._batch_size)
 
-        size = _CHUNK_ROWS if self.task.needs == "states" else _GENERATED_CHUNK_ROWS
+        size = _GENERATED_CHUNK_ROWS if self.task.predicts_tokens() else _CHUNK_ROWS
         size *= self.task.backend.world
         chunks = _chunks(inputs, self.task.input_columns, size)
         for task, chunk in tokenized_ahead(chunks, self.task):

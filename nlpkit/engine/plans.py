@@ -62,8 +62,7 @@ def make_plan(task: str, given: Mapping[str, Any]) -> Plan:
     if demo:
         logger.info("No --train: this is the demo, on synthetic data.")
     splits = read_splits(kind, train, dev, test, columns, recipe.skip_bad_rows)
-    source = Source(recipe.backbone)
-    source.require(task, kind)
+    source = Source.for_task(recipe.backbone, task)
 
     values = registry().task_defaults(task, source.family, *demo) | given
     choices, recipe = choose(task, values), pick(TrainingSettings, values)

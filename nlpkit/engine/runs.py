@@ -3,15 +3,14 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nlpkit.core.backbone import Changes
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Task
+from nlpkit.core.task import Example
 from nlpkit.engine import processes, report
 from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data
@@ -19,10 +18,10 @@ from nlpkit.engine.evaluation import Evaluation
 from nlpkit.engine.findings import findings
 from nlpkit.engine.fitting import Fitting
 from nlpkit.engine.headers import ColumnChoice
-from nlpkit.engine.loading import choose_backend, prepare_task, start_backend
+from nlpkit.engine.loading import prepare_task, start_backend, trained_model
 from nlpkit.engine.model import Model
 from nlpkit.engine.plans import Plan, make_plan, merge_settings
-from nlpkit.engine.settings import MachineSettings, flatten, pick, refuse_unknown
+from nlpkit.engine.settings import MachineSettings, flatten, pick
 from nlpkit.engine.sources import Source
 from nlpkit.engine.training import Progress, Trainer
 from nlpkit.engine.workspace import Workspace
@@ -94,7 +93,7 @@ def run(
     elif devices > 1:
         for key in given.keys() & {"train", "dev", "test"}:
             given[key] = given[key] if isinstance(given[key], str | Path) else list(given[key])
-        arguments = {"task": task, "overwrite": overwrite, **given}
+        arguments = {**given, "task": task, "overwrite": overwrite}
         reads_stdin = any(given.get(key) == "-" for key in ("train", "dev", "test"))
         result: RunResult = processes.launch(devices, run, arguments, on_step, reads_stdin)
         return result
@@ -102,76 +101,90 @@ def run(
 
 
 def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None) -> RunResult:
-    choices, recipe, splits = plan.choices, plan.recipe, plan.splits
-    backend_kind = choose_backend(plan.machine, plan.source)
-    own = pick(backend_kind.Settings, plan.given)
-    refuse_unknown(plan.given, [plan.machine, own, recipe, *choices.all_settings()], training=True)
-    backend = start_backend(backend_kind, plan.machine, own)
+    choices, recipe, splits, source = plan.choices, plan.recipe, plan.splits, plan.source
+    if overwrite and plan.out:
+        _refuse_overwriting_a_source(Path(plan.out), source, recipe.tokenizer)
+    parts = [recipe, *choices.all_settings()]
+    backend = start_backend(plan.machine, source, plan.given, parts, training=True)
     shared = f", in {backend.world} processes" * (backend.world > 1)
     logger.info("Backend: %s%s.", backend, shared)
     identity = _identity(plan)
     if any(other != identity for other in backend.exchange(identity)):
         raise NlpkitError("The processes of this run were given different settings or data.")
 
+    task, vocabulary = prepare_task(choices, recipe, backend, plan.rows, source)
+    model = Model(task, choices, source.lasting_name, source.folder)
+    examples, cut = _examples(plan, model)
+    trainer = Trainer(task, examples, recipe)
+    settings = flatten([*model.choices.all_settings(), recipe]) | {"tokenizer": vocabulary.choice}
+    description = {
+        "task": plan.task,
+        "settings": settings,
+        "tokenizer": vocabulary.loader,
+        "added_tokens": vocabulary.added,
+    }
     with ExitStack() as stack:
         workspace = None
         if not backend.rank:
             workspace = Workspace(plan.out) if plan.out else Workspace.default(plan.task, identity)
-            if overwrite and workspace.path.resolve() == plan.source.folder.resolve():
-                raise NlpkitError("--out is the backbone's own folder. Choose another.")
-        task, vocabulary = prepare_task(choices, recipe, backend, plan.rows, plan.source)
-        path = backend.exchange(workspace and workspace.path)[0]
-        model = Model(task, choices.suited_to(task), str(path), path)
-        # Dev and test rows that the model can't be scored on are refused before training.
-        dev_size, *_ = [model.count_questions(part) for part in (splits.dev, splits.test) if part]
-        examples = plan.rows if isinstance(plan.rows, Corpus) else task.encode(plan.rows)
-        cut = 0 if isinstance(examples, Corpus) else sum(example.cut for example in examples)
-        if not len(examples):
-            raise NlpkitError("The training rows hold nothing that this task can learn from.")
-        logger.info("Training %s on %d examples; dev has %d.", plan.task, len(examples), dev_size)
-        if cut:
-            logger.warning("%d of them are too long and were cut: see the length settings.", cut)
-        for finding in findings(choices.task, splits.train, task.tokenizer):
-            logger.warning("%s", finding)
-
-        if workspace:
             stack.enter_context(workspace.claimed(identity, overwrite))
-        settings = flatten([*model.choices.all_settings(), recipe])
-        settings["tokenizer"] = vocabulary.choice
-        description: dict[str, Any] = {
-            "task": plan.task,
-            "settings": settings,
-            "tokenizer": vocabulary.loader,
-        }
-        description["added_tokens"] = vocabulary.added
-        trainer = Trainer(task, examples, recipe)
+        path = backend.exchange(workspace and workspace.path)[0]
         fitting = Fitting(model, trainer, splits.dev, recipe, workspace, description)
-        standing = fitting.run(on_step)
-        best = standing.best
-        assert best is not None
-        if splits.test and standing.best_step != standing.step:
-            model = _best_model(model, plan.source, workspace)
-        result = RunResult(
-            path=path,
-            steps=standing.step,
-            best_step=standing.best_step,
-            loss=standing.loss,
-            tokens_per_second=standing.tokens / standing.seconds,
-            cut=cut,
-            synthetic=plan.synthetic,
-            devices=backend.world,
-            resumed_from=fitting.resumed_from,
-            vocabulary=vocabulary.carried,
-            skipped=splits.skipped,
-            predicts=bool(model.choices.metrics),
-            dev=replace(best, baseline=standing.before_training or best.baseline),
-            test=model.evaluate_rows(splits.test) if splits.test else None,
-        )
+        with fitting.saving_if_stopped():
+            standing = fitting.run(on_step)
+            best = standing.best
+            assert best is not None
+            if splits.test and standing.best_step != standing.step:
+                # Other processes may be on machines that don't have the run folder.
+                kept = backend.exchange(workspace and workspace.folder.read())[0]
+                model = trained_model(source, choices, backend, task.tokenizer, *kept)
+            result = RunResult(
+                path=path,
+                steps=standing.step,
+                best_step=standing.best_step,
+                loss=standing.loss,
+                tokens_per_second=standing.tokens / standing.seconds,
+                cut=cut,
+                synthetic=plan.synthetic,
+                devices=backend.world,
+                resumed_from=fitting.resumed_from,
+                vocabulary=vocabulary.carried,
+                skipped=splits.skipped,
+                predicts=bool(model.choices.metrics),
+                dev=replace(best, baseline=standing.before_training or best.baseline),
+                test=model.evaluate_rows(splits.test) if splits.test else None,
+            )
+            if workspace:
+                shown = report.extremes(model.choices.metrics, best.examples)
+                report.write_run(path, description, result.summary(), shown)
         if workspace:
-            shown = report.extremes(model.choices.metrics, best.examples)
-            report.write_run(path, description, result.summary(), shown)
             workspace.finish(result.summary())
     return result
+
+
+def _refuse_overwriting_a_source(out: Path, backbone: Source, tokenizer: str | None) -> None:
+    """The run would delete what it needs in order to resume."""
+    folders = {"backbone": backbone.folder, "tokenizer": tokenizer}
+    for role, folder in folders.items():
+        if folder and Path(folder).expanduser().resolve() == out.expanduser().resolve():
+            raise NlpkitError(f"--out is the {role}'s own folder. Choose another.")
+
+
+def _examples(plan: Plan, model: Model) -> tuple[Sequence[Example] | Corpus, int]:
+    """What to train on, and how many of them were cut. What looks wrong is logged."""
+    task, splits = model.task, plan.splits
+    # Dev and test rows that the model can't be scored on are refused before training.
+    dev_size, *_ = [model.count_questions(part) for part in (splits.dev, splits.test) if part]
+    examples = plan.rows if isinstance(plan.rows, Corpus) else task.encode(plan.rows)
+    cut = 0 if isinstance(examples, Corpus) else sum(example.cut for example in examples)
+    if not len(examples):
+        raise NlpkitError("The training rows hold nothing that this task can learn from.")
+    logger.info("Training %s on %d examples; dev has %d.", plan.task, len(examples), dev_size)
+    if cut:
+        logger.warning("%d of them are too long and were cut: see the length settings.", cut)
+    for finding in findings(type(task), splits.train, task.tokenizer):
+        logger.warning("%s", finding)
+    return examples, cut
 
 
 def _identity(plan: Plan) -> dict[str, Any]:
@@ -183,13 +196,3 @@ def _identity(plan: Plan) -> dict[str, Any]:
         settings[f"{name} data"] = hashlib.sha256(repr(getattr(own, name)).encode()).hexdigest()
     settings["backbone"] = plan.source.lasting_name
     return dict(json.loads(json.dumps({"task": plan.task, **settings, **plan.splits.digests()})))
-
-
-def _best_model(last: Model, source: Source, workspace: Workspace | None) -> Model:
-    """Other processes may be on machines that don't have the run folder."""
-    task: Task = last.task
-    ops = task.backend
-    checkpoint, state = ops.exchange(workspace and workspace.folder.read())[0]
-    backbone = source.kind(checkpoint, ops, Changes(lm_head=task.needs != "states"))
-    best = type(task)(task.settings, backbone, task.tokenizer, task.decoder, state)
-    return Model(best, last.choices, last.name, last.folder)

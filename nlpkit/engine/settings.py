@@ -201,6 +201,6 @@ def refuse_unknown(given: Mapping[str, Any], parts: Sequence[Settings], training
 
 def read_config(path: str | Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise NlpkitError(f"Can't read {path} as TOML: {error}") from error

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from nlpkit.core.backbone import Backbone, Checkpoint
 from nlpkit.core.errors import NlpkitError
@@ -36,6 +36,12 @@ class Source:
         run = RunFolder(self.folder)
         self.run = run.description() if run.exists() else None
 
+    @classmethod
+    def for_task(cls, name: str | Path, task_name: str) -> Self:
+        source = cls(name)
+        source.require(task_name)
+        return source
+
     @property
     def lasting_name(self) -> str:
         """A name that loads it again from any working directory."""
@@ -64,8 +70,8 @@ class Source:
     def family(self) -> str:
         return self.kind.family_of(self.config)
 
-    def require(self, task_name: str, task: type[Task]) -> None:
-        abilities = self.kind.abilities(self.config)
+    def require(self, task_name: str) -> None:
+        task, abilities = registry().load("task", task_name), self.kind.abilities(self.config)
         if task.needs not in abilities:
             fitting = [
                 name for name, other in registry().usable("task") if other.needs in abilities

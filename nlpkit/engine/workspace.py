@@ -1,7 +1,6 @@
 """A run folder while it is being trained: who may write to it, its log, and where to resume."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -19,11 +18,11 @@ from nlpkit.engine.files import LOCK, refuse_occupied, write_json, writing
 from nlpkit.engine.run_folder import DESCRIPTION, RunFolder
 from nlpkit.helpers.json_files import read_json
 
-logger = logging.getLogger(__name__)
-
 LOG, METRICS, REPORT = "log.jsonl", "metrics.json", "report.html"
 _IDENTITY, _RESUME = "unfinished.json", "resume.safetensors"
-_OURS = (METRICS, _RESUME, DESCRIPTION, "model.safetensors", "config.json", REPORT, LOG, _IDENTITY)
+_OURS = (METRICS, _RESUME, DESCRIPTION, "model.safetensors", "config.json", REPORT, LOG)
+# What a kill leaves of a file: ours, and safetensors' own, which may be gigabytes.
+_LEFTOVERS = (".*.partial", ".tmp" + "[0-9A-Za-z]" * 6)
 _WAYS_OUT = "Choose another --out, or add --overwrite to replace it."
 
 
@@ -39,8 +38,15 @@ class Workspace:
             if cls(path.parent)._awaits(identity):
                 return cls(path.parent)
         stem = f"runs/{task}-{datetime.now():%Y%m%d-%H%M%S}"
-        names = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
-        return cls(next(name for name in names if not Path(name).exists()))
+        with writing(Path("runs")):
+            Path("runs").mkdir(exist_ok=True)
+            path, numbers = Path(stem), count(2)
+            while True:
+                # Making it reserves it, against a run that began in the same second.
+                with suppress(FileExistsError):
+                    path.mkdir()
+                    return cls(path)
+                path = Path(f"{stem}-{next(numbers)}")
 
     @property
     def is_finished(self) -> bool:
@@ -77,8 +83,9 @@ class Workspace:
                 self._empty()
             elif self.folder.exists() or (self.path / _RESUME).exists():
                 self._refuse_another_run(identity)
-            for leftover in self.path.glob(".*.partial"):
-                leftover.unlink()
+            for pattern in _LEFTOVERS:
+                for leftover in filter(Path.is_file, self.path.glob(pattern)):
+                    leftover.unlink()
             write_json(self.path / _IDENTITY, identity)
             yield
         finally:
@@ -90,7 +97,7 @@ class Workspace:
         """Only what a run wrote: the folder may hold its owner's files too."""
         tokenizer = self.folder.description().get("files", []) if self.folder.exists() else []
         write_json(self.path / _IDENTITY, {})
-        for name in (*_OURS[:-1], *(Path(name).name for name in tokenizer)):
+        for name in (*_OURS, *(Path(name).name for name in tokenizer)):
             (self.path / name).unlink(missing_ok=True)
 
     def _refuse_another_run(self, identity: dict[str, Any]) -> None:
@@ -119,8 +126,10 @@ class Workspace:
         """What was last saved, or nothing. The log goes back to that point."""
         arrays = read_weights(self.path / _RESUME) if (self.path / _RESUME).exists() else {}
         notes = json.loads(arrays.pop("notes").tobytes()) if arrays else {}
-        with writing(self.path / LOG), (self.path / LOG).open("ab") as file:
-            file.truncate(min(file.tell(), notes.pop("log_bytes", 0)))
+        with writing(self.path / LOG), (self.path / LOG).open("a+b") as file:
+            file.seek(0)
+            # After a power cut it may be shorter than it was, and end within a line.
+            file.truncate(file.read(notes.pop("log_bytes", 0)).rfind(b"\n") + 1)
         return arrays, notes
 
     def finish(self, summary: dict[str, Any]) -> None:
