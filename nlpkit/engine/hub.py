@@ -8,17 +8,28 @@ from pathlib import Path
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.engine.checkpoints import weight_files
+from nlpkit.engine.configs import read_model_config
+from nlpkit.helpers.json_files import read_json
 
 logger = logging.getLogger(__name__)
 
+_CONFIGS = ["config.json", "model_config.json"]
+_VOCABULARIES = [
+    "tokenizer.json",
+    "vocab.txt",
+    "vocab.json",
+    "spiece.model",
+    "sentencepiece*.model",
+]
+_MODULES = "modules.json"
 _DESCRIPTIONS = [
-    *("config.json", "model_config.json", "generation_config.json"),
-    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece*.model"),
-    *("modules.json", "[0-9]_*/config.json", "*sentence*.json"),
+    *(*_VOCABULARIES, "merges.txt", "generation_config.json"),
+    *("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *(_MODULES, "[0-9]_*/config.json", "*sentence*.json"),
 ]
 # A repository may hold the same weights in several formats. The first that it has is fetched.
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "model_state*.pdparams*")
+_SECONDS_TO_ASK = 3
 
 
 def find_model(name: str | Path, weights: bool = True) -> Path:
@@ -31,15 +42,15 @@ def find_model(name: str | Path, weights: bool = True) -> Path:
     if path.exists() or is_local or name.count("/") > 1:
         raise NlpkitError(f"{name} is not a folder. Give the folder that holds config.json.")
     repository = registry().data["backbones"].get(name, name)
-    folder = _cached(repository, weights)
-    if folder is None:
+    folder = _cached(repository)
+    if not folder or not _is_described(folder) or (weights and _lacks_modules(repository, folder)):
         logger.info("Fetching %s from the Hugging Face Hub.", repository)
-        folder = _download(repository, _DESCRIPTIONS)
-        with suppress(OSError):  # a read-only cache
-            _receipt(folder).parent.mkdir(parents=True, exist_ok=True)
-            _receipt(folder).touch()
-        for pattern in _WEIGHTS if weights else ():
-            if any((folder := _download(repository, [*_DESCRIPTIONS, pattern])).glob(pattern)):
+        # The config comes last, so that a download that was stopped isn't taken for a whole one.
+        folder = _download(repository, _CONFIGS, _download(repository, _DESCRIPTIONS).name)
+    if weights and not _has_weights(folder):
+        logger.info("Fetching the weights of %s.", repository)
+        for pattern in _WEIGHTS:
+            if any(_download(repository, [pattern], folder.name).glob(pattern)):
                 break
     return folder
 
@@ -51,26 +62,66 @@ def _cache_root() -> Path:
     return Path(os.environ.get("HF_HUB_CACHE", hub)).expanduser()
 
 
-def _receipt(folder: Path) -> Path:
-    """Another program may have cached a part of the snapshot, and left out its pooling."""
-    return _cache_root().parent / "assets" / "nlpkit" / "described" / folder.name
-
-
-def _cached(repository: str, weights: bool) -> Path | None:
+def _cached(repository: str) -> Path | None:
+    """Its snapshot, whichever program fetched it, and however little of it."""
     stored = _cache_root() / f"models--{repository.replace('/', '--')}"
-    with suppress(OSError, NlpkitError):  # not downloaded yet, or only in part
-        folder = stored / "snapshots" / (stored / "refs" / "main").read_text().strip()
-        needed = [_receipt(folder), folder, *(weight_files(folder) if weights else [])]
-        if all(path.exists() for path in needed):
-            return folder
+    with suppress(OSError):
+        return stored / "snapshots" / (stored / "refs" / "main").read_text().strip()
     return None
 
 
-def _download(repository: str, patterns: list[str]) -> Path:
+def _is_described(folder: Path) -> bool:
+    modules = read_json(folder / _MODULES) if (folder / _MODULES).exists() else []
+    poolings = [f"{m['path']}/config.json" for m in modules if m["type"].endswith("Pooling")]
+    return all((folder / name).exists() for name in poolings) and all(
+        any(path for pattern in either for path in folder.glob(pattern))
+        for either in (_CONFIGS, _VOCABULARIES)
+    )
+
+
+def _has_weights(folder: Path) -> bool:
+    try:
+        return all(path.exists() for path in weight_files(folder))
+    except NlpkitError:
+        return False
+
+
+def _lacks_modules(repository: str, folder: Path) -> bool:
+    """transformers caches a sentence model without its pooling, and the vectors would be wrong."""
+    stored, commit = folder.parents[1], folder.name
+    known_absent = stored / ".no_exist" / commit / _MODULES
+    if (folder / _MODULES).exists() or known_absent.exists():
+        return False
+    if (listing := stored / "trees" / f"{commit}.json").exists():
+        return _MODULES in read_json(listing).get("files", ())
+    architectures = read_model_config(folder).get("architectures") or []
+    is_headless = any(name.endswith("Model") and "LMHead" not in name for name in architectures)
+    if not (is_headless or repository.startswith("sentence-transformers/")):
+        return False
+    from huggingface_hub import model_info
+
+    try:
+        files = model_info(repository, revision=commit, timeout=_SECONDS_TO_ASK).siblings or []
+    except Exception:  # the hub's errors share no base with its HTTP client's
+        logger.warning(
+            "The cache doesn't say whether %s has a pooling of its own, and the Hub can't be "
+            "asked. Its vectors are the mean of its states.",
+            repository,
+        )
+        return False
+    if any(file.rfilename == _MODULES for file in files):
+        return True
+    with suppress(OSError):  # a read-only cache
+        known_absent.parent.mkdir(parents=True, exist_ok=True)
+        known_absent.touch()
+    return False
+
+
+def _download(repository: str, patterns: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's errors share no base with its HTTP client's
         raise NlpkitError(
             f"{repository} is not a folder here, and can't be fetched: "
