@@ -46,6 +46,33 @@ def test_each_combination_trains_once_and_a_stopped_comparison_resumes(
         compare(max_steps=5)
 
 
+def test_a_later_comparison_takes_no_decoding_from_an_earlier_one(tiny_bert, copy_rows, tmp_path):
+    def score(out, **settings):
+        settings |= {"backbone": tiny_bert, "max_steps": 1, "max_length": 32, "decoder": "greedy"}
+        rows = iter(copy_rows[:40]), None, iter(copy_rows[40:48])
+        [result] = nlpkit.compare("ernie-gen", *rows, out=tmp_path / out, **settings).results
+        return result["metrics"]
+
+    assert score("reused", no_repeat_ngram=1, repeat_source=False) != score("fresh")
+    assert score("reused") == score("fresh")
+
+
+def test_runs_are_not_reused_once_a_settings_file_has_changed(tiny_bert, tmp_path):
+    def compare(tokens):
+        (tmp_path / "tokens.txt").write_text(tokens, "utf-8")
+        settings = {"backbone": tiny_bert, "max_steps": 1, "tokens": tmp_path / "tokens.txt"}
+        return nlpkit.compare("classify", out=tmp_path / "out", **settings).results
+
+    assert compare("公司\n") == compare("公司\n")
+    with pytest.raises(NlpkitError, match="other settings or data"):
+        compare("红包\n")
+
+
+def test_standard_input_is_refused_before_any_work():
+    done = invoke("compare", "classify", "--train", "-", stdin="你好,a\n")
+    assert (done.exit_code, "read only once" in done.stderr) == (2, True)
+
+
 def test_the_command_prints_one_table(tiny_bert, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command = [

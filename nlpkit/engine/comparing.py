@@ -20,9 +20,9 @@ from nlpkit.engine.data import Data
 from nlpkit.engine.files import refuse_occupied, write_json
 from nlpkit.engine.intervals import bootstrap
 from nlpkit.engine.loading import load
-from nlpkit.engine.plans import make_plan, merge_settings
-from nlpkit.engine.runs import FREE_TO_CHANGE, run
-from nlpkit.engine.settings import MachineSettings, keys
+from nlpkit.engine.plans import Plan, make_plan, merge_settings
+from nlpkit.engine.runs import FREE_TO_CHANGE, run, run_identity
+from nlpkit.engine.settings import MachineSettings, choose, flatten, keys
 from nlpkit.engine.training import Progress
 from nlpkit.engine.vocabulary import lender
 from nlpkit.engine.workspace import METRICS, Workspace
@@ -31,6 +31,7 @@ from nlpkit.helpers.json_files import read_json
 logger = logging.getLogger(__name__)
 
 _VARIED = ("backbone", "tokenizer", "seed", "decoder")
+_SETS = ("train", "dev", "test")
 _IDENTITY = "comparison.json"
 _TIMED_INPUTS = 128
 
@@ -46,53 +47,85 @@ def compare(
     task: str,
     train: Data | None = None,
     dev: Data | None = None,
+    test: Data | None = None,
     *,
     config: str | Path | None = None,
     on_step: Callable[[Progress], None] | None = None,
     **settings: Any,
 ) -> Comparison:
     """Takes `run`'s arguments. `backbone`, `tokenizer`, `seed` and `decoder` may be lists."""
-    sets = {"train": train, "dev": dev}
-    sets = {k: v if isinstance(v, str | Path | None) else list(v) for k, v in sets.items()}
-    given = merge_settings(config, sets | settings)
+    given = merge_settings(config, {"train": train, "dev": dev, "test": test} | settings)
+    given |= {key: _rereadable(given[key]) for key in given.keys() & _SETS}
     out, options = given.pop("out", None), {key: _listed(given.pop(key, None)) for key in _VARIED}
     decoders = options.pop("decoder")
     decoding = {name: _decoder_settings(name, given) for name in decoders}
     decoding_keys = {key for own in decoding.values() for key in own}
     common = {key: value for key, value in given.items() if key not in decoding_keys}
+    first = decoding[decoders[0]]
     combinations = [
         {key: value for key, value in zip(options, values, strict=True) if value is not None}
         for values in product(*options.values())
     ]
     # A mistake in any combination is found before the first is trained.
-    distinct = {str(own.get("backbone")): own for own in combinations}.values()
-    splits, *_ = [make_plan(task, common | own | decoding[decoders[0]]).splits for own in distinct]
+    distinct = {own.get("backbone"): own for own in combinations}
+    plans = {name: make_plan(task, common | own | first) for name, own in distinct.items()}
     for name in filter(None, options["tokenizer"]):
         if not registry().has("tokenizer", name):
             lender(name)
-    stable = common.keys() - {"train", "dev", "test", *keys(MachineSettings), *FREE_TO_CHANGE}
-    identity = {"task": task, **{k: str(common[k]) for k in sorted(stable)}, **splits.digests()}
+    plan = next(iter(plans.values()))
+    identity = _identity(plan, common)
     folder = _claim(out, task, identity)
 
+    machine = {key: common[key] for key in common.keys() & {"backend", "device", "precision"}}
     results, details = [], []
     for n, combination in enumerate(combinations, 1):
         path = folder / _name(combination)
         if not Workspace(path).is_finished:
             logger.info("Run %d of %d: %s", n, len(combinations), path.name)
-            run(task, out=path, on_step=on_step, **common, **combination, **decoding[decoders[0]])
-        machine = {key: common[key] for key in common.keys() & {"backend", "device", "precision"}}
+            run(task, out=path, on_step=on_step, **common, **combination, **first)
+        values = plans[combination.get("backbone")].choices.values
+        values = {key: value for key, value in values.items() if key not in decoding_keys}
         for name in decoders:
-            saved = path / f"scores-{_digest(decoding[name])}.json"
+            own = machine | _spelled_out(task, values | combination | decoding[name])
+            saved = path / f"scores-{_digest(own)}.json"
             if not saved.exists():
-                write_json(
-                    saved, _measure(path, splits.test or splits.dev, machine | decoding[name])
-                )
+                write_json(saved, _measure(path, plan.splits.test or plan.splits.dev, own))
             measured = read_json(saved)
             details.append(measured.pop("examples"))
             results.append(measured | {"path": str(path)})
     report.write_comparison(folder, identity, results, details)
     write_json(folder / METRICS, {"results": results})
     return Comparison(folder, results)
+
+
+def _rereadable(data: Data) -> Data:
+    if not isinstance(data, str | Path):
+        return list(data)
+    if data == "-" or Path(data).is_fifo():
+        raise NlpkitError(
+            f"Each run reads the data, and {data} can be read only once. Give a file."
+        )
+    return data
+
+
+def _identity(plan: Plan, common: dict[str, Any]) -> dict[str, Any]:
+    """What every run shares. A setting that names a file counts by what the file holds."""
+    stable = common.keys() - {*_SETS, *keys(MachineSettings), *FREE_TO_CHANGE}
+    resolved = run_identity(plan)
+    return {
+        "task": plan.task,
+        **{key: str(common[key]) for key in sorted(stable)},
+        **{key: value for key, value in resolved.items() if key.endswith(" data")},
+        "tokens data": _digest(resolved["tokens"]),
+    }
+
+
+def _spelled_out(task: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Every setting of the decoder, or loading would take the rest from an earlier command."""
+    choices = choose(task, values)
+    if not choices.decoder:
+        return {}
+    return {"decoder": choices.model.decoder, **flatten([choices.decoder.settings])}
 
 
 def _listed(value: Any) -> list[Any]:
@@ -110,7 +143,7 @@ def _decoder_settings(name: str | None, given: dict[str, Any]) -> dict[str, Any]
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:8]
+    return hashlib.sha256(json.dumps(value, default=str, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def _name(combination: dict[str, Any]) -> str:

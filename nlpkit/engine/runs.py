@@ -108,7 +108,7 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
     backend = start_backend(plan.machine, source, plan.given, parts, training=True)
     shared = f", in {backend.world} processes" * (backend.world > 1)
     logger.info("Backend: %s%s.", backend, shared)
-    identity = _identity(plan)
+    identity = run_identity(plan)
     if any(other != identity for other in backend.exchange(identity)):
         raise NlpkitError("The processes of this run were given different settings or data.")
 
@@ -187,7 +187,7 @@ def _examples(plan: Plan, model: Model) -> tuple[Sequence[Example] | Corpus, int
     return examples, cut
 
 
-def _identity(plan: Plan) -> dict[str, Any]:
+def run_identity(plan: Plan) -> dict[str, Any]:
     """What must be the same for a run to resume."""
     settings = flatten([*plan.choices.all_settings(), plan.recipe])
     settings = {key: value for key, value in settings.items() if key not in FREE_TO_CHANGE}
