@@ -234,3 +234,11 @@ def test_disguises_use_every_device_and_spare_links():
     written = set("".join(source for source, _ in pairs))
     # Counted, traditional, look-alike, an odd digit, a symbol; and homophones of 红.
     assert set("伽紅江①*") <= written and set("洪宏虹鸿弘") & written
+
+
+def test_a_backbone_pretrained_with_a_copy_head_is_not_exported(tiny_bert, backend_name):
+    backend = make_backend(backend_name)
+    with pytest.raises(nlpkit.NlpkitError, match="--set copy=false"):
+        make_task("pegasus-pretrain", tiny_bert, backend).export("transformers")
+    exported = make_task("pegasus-pretrain", tiny_bert, backend, copy=False).export("transformers")
+    assert exported.checkpoint.config["architectures"] == ["BertForMaskedLM"]

@@ -12,3 +12,8 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise NlpkitError(f"Can't read {path}: {error}") from error
+
+
+def optional_json(path: Path) -> Any:
+    """A missing file reads as an empty table."""
+    return read_json(path) if path.exists() else {}

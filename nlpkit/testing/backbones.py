@@ -11,7 +11,13 @@ from nlpkit.core.backbone import Backbone, Changes
 from nlpkit.core.registry import registry
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.engine.checkpoints import read_checkpoint
-from nlpkit.testing.expecting import backend_names, exact_backend, expect, expect_alike
+from nlpkit.testing.expecting import (
+    backend_names,
+    exact_backend,
+    expect,
+    expect_alike,
+    expect_all_trained,
+)
 from nlpkit.testing.tiny import tiny_model
 
 _SOURCES = [[2, 9, 20, 31, 8, 3], [2, 11, 3]]
@@ -87,11 +93,9 @@ def _check_cache(backbone: Backbone, expected: Array) -> None:
 
 def _check_gradients(backbone: Backbone, tokens: Tokens) -> None:
     ops, parameters = backbone.backend, backbone.parameters
-    before = {name: ops.numpy(value) for name, value in parameters.items()}
     optimizer = ops.optimizer([(list(parameters.values()), 0.0)], clip=0)
     with ops.training(0):
         logits = backbone.logits(backbone.forward(tokens))
         optimizer.backward(ops.sum(ops.cross_entropy(logits, tokens.ids[::-1].copy())))
-    optimizer.step(0.01)
-    idle = [k for k, value in parameters.items() if np.array_equal(ops.numpy(value), before[k])]
-    expect(not idle, f"gradients reach every parameter, but not {', '.join(idle[:5])}")
+    with expect_all_trained(ops, parameters):
+        optimizer.step(0.01)

@@ -1,11 +1,12 @@
 """What the checks share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from nlpkit.core.backend import Backend
+from nlpkit.core.backend import Backend, Tensor
 from nlpkit.core.registry import registry
 
 
@@ -26,6 +27,14 @@ def _alike(a: Any, b: Any, tolerance: float) -> bool:
     if isinstance(a, float | np.ndarray):
         return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=tolerance, atol=tolerance)
     return bool(a == b)
+
+
+@contextmanager
+def expect_all_trained(ops: Backend, parameters: Mapping[str, Tensor]) -> Iterator[None]:
+    before = {name: ops.numpy(value) for name, value in parameters.items()}
+    yield
+    idle = [k for k, value in parameters.items() if np.array_equal(ops.numpy(value), before[k])]
+    expect(not idle, f"gradients reach every parameter, but not {', '.join(idle[:5])}")
 
 
 def backend_names(names: Sequence[str] | None = None) -> list[str]:

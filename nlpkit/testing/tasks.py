@@ -15,7 +15,13 @@ from nlpkit.engine.model import Model
 from nlpkit.engine.run_folder import RunFolder
 from nlpkit.engine.settings import TrainingSettings, choose, flatten, pick
 from nlpkit.engine.training import Trainer, named_parameters
-from nlpkit.testing.expecting import backend_names, exact_backend, expect, expect_alike
+from nlpkit.testing.expecting import (
+    backend_names,
+    exact_backend,
+    expect,
+    expect_alike,
+    expect_all_trained,
+)
 from nlpkit.testing.tiny import tiny_model
 
 _ROWS = 8
@@ -72,11 +78,8 @@ def _train(
     if not task.couples_examples:
         alone = sum(loss([example]) for example in fixed)
         expect_alike(first_loss, alone, "a batch's loss is the sum of its examples' losses")
-    parameters = named_parameters(task)
-    before = {key: ops.numpy(value) for key, value in parameters.items()}
-    list(Trainer(task, examples, recipe))
-    idle = [k for k, value in parameters.items() if np.array_equal(ops.numpy(value), before[k])]
-    expect(not idle, f"gradients reach every parameter, but not {', '.join(idle[:5])}")
+    with expect_all_trained(ops, named_parameters(task)):
+        list(Trainer(task, examples, recipe))
     expect(loss(fixed) < first_loss, "training lowers the loss")
 
     model = Model(task, choices.suited_to(task), str(out), out)

@@ -7,14 +7,10 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.json_files import optional_json
 
 ERNIE_TINY_PIECES = "spm_cased_simp_sampled.model"
 _FILES = "tokenizer.json, vocab.txt, spiece.model, or vocab.json with merges.txt"
-
-
-def optional_json(path: Path) -> Any:
-    return read_json(path) if path.exists() else {}
 
 
 def read_pipeline(folder: Path) -> Any:

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from nlpkit.helpers.json_files import optional_json
 from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tokenizers import lossless, randeng
 from nlpkit.plugins.tokenizers.ernie_tiny import ErnieTinyTokenizer
-from nlpkit.plugins.tokenizers.files import ERNIE_TINY_PIECES, optional_json, read_vocabulary
+from nlpkit.plugins.tokenizers.files import ERNIE_TINY_PIECES, read_vocabulary
 from nlpkit.plugins.tokenizers.pipeline import PipelineTokenizer
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import TaskState
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.json_files import optional_json
 
 logger = logging.getLogger(__name__)
 
@@ -41,10 +41,9 @@ def published_generator(checkpoint: Checkpoint, folder: Path, kinds: tuple[str, 
     config = checkpoint.config
     if not any(name.endswith(kinds) for name in config.get("architectures") or []):
         return TaskState()
-    path = folder / "generation_config.json"
     # 20 is transformers' default, which old configs spell out.
     theirs = {key: value for key, value in config.items() if (key, value) != ("max_length", 20)}
-    theirs |= read_json(path) if path.exists() else {}
+    theirs |= optional_json(folder / "generation_config.json")
     theirs |= (config.get("task_specific_params") or {}).get("summarization", {})
     theirs = {key: value for key, value in theirs.items() if value is not None}
     settings = {ours: theirs[name] for name, ours in _OUR_NAMES.items() if name in theirs}

@@ -203,9 +203,12 @@ class GeneratingTask(Task):
     def enclosed(self, sources: Ids) -> list[list[int]]:
         return [[*self.opening, *source, *self.closing] for source in sources]
 
-    def export(self, peer: str) -> Export:
+    def refuse_copy_head(self, peer: str) -> None:
         if self.pointer:
             raise NlpkitError(f"{peer} has no copy head. Train the model with --set copy=false.")
+
+    def export(self, peer: str) -> Export:
+        self.refuse_copy_head(peer)
         if peer == "sentence-transformers":
             raise NlpkitError("A model that generates is exported --to transformers or paddlenlp.")
         if self.backbone.family == "encoder" or not isinstance(self.layout, PrefixLayout):

@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Export, PretrainingTask, Row
 from nlpkit.plugins.tasks.demos import announcements
 from nlpkit.plugins.tasks.pretraining.passages import passages
@@ -21,7 +20,5 @@ class PassageTask(PretrainingTask):
         return [(part,) for (text,) in rows for part in passages(text, settings.passage_length)]
 
     def export(self, peer: str) -> Export:
-        if getattr(self, "pointer", None):
-            raise NlpkitError(f"{peer} has no copy head. Train the model with --set copy=false.")
         head = "" if peer == "sentence-transformers" else "lm"
         return Export(self.backbone.export(head, paddle=peer == "paddlenlp"))

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from nlpkit.core.settings import FromFile
-from nlpkit.core.task import Example, Row
+from nlpkit.core.task import Example, Export, Row
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
 from nlpkit.plugins.tasks.pegasus import Pegasus
 from nlpkit.plugins.tasks.pretraining import gaps
@@ -84,3 +84,7 @@ class PegasusPretrain(PassageTask, GeneratingTask):
     def measure(self, examples: Sequence[Example]) -> dict[str, tuple[float, int]]:
         total = self.backend.numpy(self.loss(examples)).item()
         return {"loss": (total, sum(example.weight for example in examples))}
+
+    def export(self, peer: str) -> Export:
+        self.refuse_copy_head(peer)
+        return super().export(peer)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.json_files import optional_json, read_json
 
 _OLD_POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -19,12 +19,8 @@ _SUPPORTED = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"
 
 def read_recipe(folder: Path) -> dict[str, Any]:
     """Facts for the task. A bare encoder has only a length limit."""
-
-    def optional(name: str) -> Any:
-        return read_json(folder / name) if (folder / name).exists() else {}
-
-    limit = optional("tokenizer_config.json").get("model_max_length")
-    if not (modules := optional("modules.json")):
+    limit = optional_json(folder / "tokenizer_config.json").get("model_max_length")
+    if not (modules := optional_json(folder / "modules.json")):
         return {"max_length": limit and min(int(limit), 2**31)}
     kinds = [
         module["type"].rpartition(".")[2]
@@ -44,8 +40,8 @@ def read_recipe(folder: Path) -> dict[str, Any]:
     modes = [modes] if isinstance(modes, str) else modes
     if not modes or not set(modes) <= set(_OLD_POOLING_FLAGS.values()):
         raise NlpkitError(f"{folder} asks for the pooling {modes}, which nlpkit doesn't implement.")
-    transformer = optional("sentence_bert_config.json")
-    model = optional("config_sentence_transformers.json")
+    transformer = optional_json(folder / "sentence_bert_config.json")
+    model = optional_json(folder / "config_sentence_transformers.json")
     limit = transformer.get("max_seq_length") or limit
     return {
         "pooling": modes,
