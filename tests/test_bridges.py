@@ -1,8 +1,11 @@
-"""The transformers bridge. PaddleNLP's is tested with its oracle."""
+"""The transformers bridge. PaddleNLP's models are tested with its oracle."""
+
+import os
+import subprocess
 
 import numpy as np
 import pytest
-from support import TINY, VOCABULARY, invoke
+from support import TINY, VOCABULARY, invoke, paddlenlp_python
 
 import nlpkit
 from nlpkit import NlpkitError
@@ -99,3 +102,13 @@ def test_published_albert_with_its_own_tokenizer():
     model = nlpkit.load(f"transformers:{name}", precision="fp32")
     np.testing.assert_allclose(model.embed(texts), np.stack(expected), atol=1e-4)
     assert model.task.tokenizer.special["end"] not in model.task.tokenizer.encode(["a [SEP] b"])[0]
+
+
+def test_the_paddlenlp_bridge_leaves_the_threads_and_the_root_logger_alone():
+    code = (
+        "import logging, os, nlpkit.plugins.bridges.paddlenlp_bridge\n"
+        "print(os.environ['OMP_NUM_THREADS'], logging.getLogger().handlers)"
+    )
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+    output = subprocess.check_output([paddlenlp_python(), "-c", code], env=environment, text=True)
+    assert output == "2 []\n"

@@ -4,9 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+# First, or PaddleNLP would import Paddle before it is set up.
+from nlpkit.plugins.backends.paddle_import import paddle
 
-# isort: split (after paddle_import, which sets Paddle up)
+# isort: split
+import numpy as np
 import paddlenlp.transformers as library
 from paddlenlp.utils import downloader, env, log
 
@@ -15,7 +17,6 @@ from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Tokens
 from nlpkit.plugins.backbones.weights import refuse_mismatch
-from nlpkit.plugins.backends.paddle_import import paddle
 from nlpkit.plugins.bridges.bridge import Bridge
 from nlpkit.plugins.bridges.tokenizer import BridgedTokenizer
 from nlpkit.plugins.tokenizers.ernie_tiny import ErnieTinyTokenizer
