@@ -155,3 +155,31 @@ def test_documents_are_cut_into_consecutive_pairs(tiny_bert, backend):
     assert rows[0][0] + "".join(target for _, target in rows) == document
     assert all(source and source + target in document for source, target in rows)
     assert len({len(source) for source, _ in rows}) > 3
+
+
+def sms_parts(pair, backbone, backend_name):
+    task = make_task("unilm-sms", backbone, make_backend(backend_name), max_length=64)
+    examples = task.encode([pair])
+    parts = [tuple(map(task.tokenizer.decode, example.data[:2])) for example in examples]
+    return parts, [example.cut for example in examples]
+
+
+@pytest.mark.parametrize(
+    "clause", ["公*司*中*标*金*额,", "加*微*信13800138000领*红*包", "你*𠮷*好"]
+)
+def test_a_long_sms_pair_is_split_where_it_aligns(clause, tiny_bert, backend_name):
+    source = "".join(clause + letter for letter in "abcdefghijkl")
+    parts, cut = sms_parts((source, source.replace("*", "")), tiny_bert, backend_name)
+    assert "".join(part for part, _ in parts) == source
+    assert [target for _, target in parts] == [part.replace("*", "") for part, _ in parts]
+    assert not any(cut)
+    if clause.endswith(","):
+        assert all(part.endswith(",") for part, _ in parts[:-1])
+    if "138" in clause:
+        assert sum(target.count("13800138000") for _, target in parts) == 12
+
+
+def test_a_target_is_never_paired_with_a_stretch_that_it_is_not_from(tiny_bert, backend_name):
+    parts, cut = sms_parts(("*" * 200 + "加微信", "加微信"), tiny_bert, backend_name)
+    assert parts == [("*" * 61, ""), ("加微信", "加微信")]
+    assert cut == [True, False]

@@ -1,7 +1,5 @@
 """Restore disguised spam SMS with UniLM's prefix mask (Dong et al., 2019)."""
 
-import re
-from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import islice
 from typing import Annotated, Any
@@ -9,14 +7,14 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeFloat
 
 from nlpkit.core.settings import FromFile
-from nlpkit.core.task import Column, Row
+from nlpkit.core.task import Column, Example, Row
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.plugins.tasks.contacts import CONTACT, keep_contacts
+from nlpkit.plugins.tasks.contacts import keep_contacts
 from nlpkit.plugins.tasks.demos import messages
 from nlpkit.plugins.tasks.disguises import synthetic_pairs
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
+from nlpkit.plugins.tasks.message_parts import aligned_parts, windows
 
-_BREAK = re.compile(r"[。！？；，!?;,\n]")
 _SHORTEST_WINDOW = 32
 
 
@@ -61,13 +59,31 @@ class UnilmSms(GeneratingTask):
         lengths = sorted(map(len, tokenizer.encode([source for source, _ in rows])))
         return {"usual_longest_source": lengths[len(lengths) * 99 // 100]}
 
+    @property
+    def _longest_part(self) -> int:
+        """It leaves room for a restoration that is somewhat longer."""
+        return self.target_room(0) * 9 // 20
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        """Shortening each side of a long pair would teach the model to invent or drop text."""
+        examples = []
+        for row, whole in zip(rows, super().encode(rows), strict=True):
+            if whole.cut and whole.data.source:
+                parts = aligned_parts(row, self.tokenizer, 2 * self._longest_part)
+                examples += super().encode(parts)
+            else:
+                examples.append(whole)
+        return examples
+
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        windows = [self._windows(source) for (source,) in inputs]
-        sources = self.tokenizer.encode([window for parts in windows for window in parts])
+        # No longer than the messages that the model is used to.
+        most = min(self._longest_part, max(self.facts["usual_longest_source"], _SHORTEST_WINDOW))
+        split = [windows(source, self.tokenizer, most) for (source,) in inputs]
+        sources = self.tokenizer.encode([window for parts in split for window in parts])
         limits = [2 * len(source) + 16 for source in sources]
         restored = iter(self.generate(sources, limits, batch_size))
         outputs = []
-        for (source,), parts in zip(inputs, windows, strict=True):
+        for (source,), parts in zip(inputs, split, strict=True):
             options = list(islice(restored, len(parts)))
             texts = [
                 "".join(option[n % len(option)] for option in options)
@@ -77,26 +93,3 @@ class UnilmSms(GeneratingTask):
                 texts = [keep_contacts(source, text) for text in texts]
             outputs.append(self.as_output(texts))
         return outputs
-
-    def _windows(self, text: str) -> list[str]:
-        """Parts that leave room for their restoration, and are as long as the model is used to."""
-        most = min(
-            self.target_room(0) * 9 // 20, max(self.facts["usual_longest_source"], _SHORTEST_WINDOW)
-        )
-        starts = [start for start, _ in self.tokenizer.offsets(text)]
-        windows, start, first_token = [], 0, 0
-        while first_token + most < len(starts):
-            end = _break_point(text, start, max(starts[first_token + most], start + 1))
-            windows.append(text[start:end])
-            start, first_token = end, bisect_right(starts, end - 1)
-        return [*windows, text[start:]]
-
-
-def _break_point(text: str, start: int, limit: int) -> int:
-    """After the last punctuation in the second half, else at the limit; never inside a contact."""
-    contacts = [match.span() for match in CONTACT.finditer(text, start, 2 * limit - start)]
-    breaks = [match.end() for match in _BREAK.finditer(text, (start + limit) // 2, limit)]
-    for end in (*reversed(breaks), *range(limit, start, -1)):
-        if not any(first < end < last for first, last in contacts):
-            return end
-    return limit
