@@ -183,3 +183,12 @@ def test_a_target_is_never_paired_with_a_stretch_that_it_is_not_from(tiny_bert, 
     parts, cut = sms_parts(("*" * 200 + "加微信", "加微信"), tiny_bert, backend_name)
     assert parts == [("*" * 61, ""), ("加微信", "加微信")]
     assert cut == [True, False]
+
+
+def test_paddlenlps_separators_are_no_part_of_a_text_to_continue(lively_bert, backend):
+    task = make_task("ernie-gen", lively_bert, backend, max_target_length=8)
+    rows = [("天\x02地\x02，", "你\x02好"), ("new\x02york", "a\x02b")]
+    assert task.expand(rows, task.settings) == [("天地，", "你好"), ("new york", "a b")]
+    with backend.inference():
+        separated, plain = task.predict([("天\x02地\x02，",), ("天地，",)], 2)
+    assert separated == plain != ""

@@ -1,5 +1,6 @@
 """PEGASUS, BART, T5 and GPT-2 against transformers."""
 
+import json
 from functools import cache
 
 import numpy as np
@@ -12,7 +13,7 @@ from nlpkit.core.registry import registry
 from nlpkit.engine.checkpoints import read_checkpoint
 from nlpkit.engine.hub import find_model
 from nlpkit.plugins.tasks.generation.layouts import PrefixLayout
-from nlpkit.testing import TINY_CONFIGS
+from nlpkit.testing import TINY_CONFIGS, tiny_model
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -75,6 +76,61 @@ def test_logits_and_gradients_on_small_random_models(variant, backend, tmp_path)
     ).get_input_embeddings()
     # transformers keeps the padding token's row, 0 or 1, from learning.
     np.testing.assert_allclose(gradient[2:], embeddings.weight.grad[2:], atol=1e-3, rtol=1e-3)
+
+
+PROMPTS = ["a b", "c d e f g h i", "j k l m", "n o", "p q r s t u v w x y z"]
+
+
+def published_decoder(folder, ends_early, **lengths):
+    """A random GPT-2 that would end at once, or else hardly ever."""
+    tiny_model(folder, "gpt2")
+    model = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
+    model.config.eos_token_id = model.config.bos_token_id = 3
+    with torch.no_grad():
+        direction = torch.full((model.config.n_embd,), 0.5)
+        model.transformer.ln_f.bias.copy_(direction / 2)
+        model.transformer.wte.weight[3] = direction * (1 if ends_early else -1)
+    model.generation_config = transformers.GenerationConfig(eos_token_id=3, **lengths)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("task", ["ernie-gen", "pegasus"])
+@pytest.mark.parametrize(
+    ("ends_early", "ours", "theirs", "counts"),
+    [
+        (False, {}, {}, [11, 6, 9, 11, 2]),
+        (True, {}, {}, [6, 1, 4, 6, 0]),
+        (False, {"max_target_length": 12}, {"max_new_tokens": 12}, [12] * 5),
+        (True, {"min_length": 1}, {"min_new_tokens": 1}, [1] * 5),
+    ],
+)
+def test_a_decoders_own_lengths_count_its_prompt(
+    ends_early, ours, theirs, counts, task, beams, backend_name, tmp_path
+):
+    peer = published_decoder(tmp_path, ends_early, max_length=14, min_length=9, num_beams=beams)
+    model = nlpkit.load(tmp_path, task=task, backend=backend_name, precision="fp32", **ours)
+    model.task.tokenizer.decode = list
+    expected = []
+    for ids in model.task.enclosed(model.task.tokenizer.encode(PROMPTS)):
+        output = peer.generate(torch.tensor([ids]), **theirs)[0, len(ids) :].tolist()
+        expected.append([token for token in output if token != 3])
+    assert model.predict(PROMPTS) == expected
+    assert list(map(len, expected)) == counts
+
+
+def test_a_decoders_own_lengths_are_enforced_exported_and_left_behind_by_training(tmp_path):
+    folder = tmp_path / "published"
+    published_decoder(folder, False, max_length=12, min_length=9)
+    with pytest.raises(nlpkit.NlpkitError, match=r"max_length is 12 .* has 12.*max_target_length"):
+        nlpkit.load(folder).predict(PROMPTS)
+    exported = nlpkit.export(folder, "transformers") / "generation_config.json"
+    lengths = {k: v for k, v in json.loads(exported.read_text()).items() if k[:3] in ("max", "min")}
+    assert lengths == {"max_length": 12, "min_length": 9}
+    rows = [(prompt, "a") for prompt in PROMPTS]
+    run = nlpkit.run("pegasus", rows, backbone=folder, max_steps=1, out=tmp_path / "run")
+    assert nlpkit.load(run.path).task.total_lengths == {}
 
 
 @cache

@@ -16,7 +16,7 @@ from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.plugins.tasks.demos import announcements
 from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, Layout
 from nlpkit.plugins.tasks.generation.published import CONTINUES, published_generator
-from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
+from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask, joined
 
 
 class ErnieGenSettings(GeneratingSettings):
@@ -74,7 +74,7 @@ class ErnieGen(GeneratingTask):
     @classmethod
     def expand(cls, rows: list[Row], settings: Any) -> list[Row]:
         """A row with no target is a document."""
-        size = settings.pair_length
+        size, rows = settings.pair_length, [tuple(map(joined, row)) for row in rows]
         pairs = [pair for row in rows for pair in ([row] if row[1:] else _pairs(row[0], size))]
         if not pairs:
             raise NlpkitError("The documents are too short to cut into sources and targets.")
@@ -95,13 +95,8 @@ class ErnieGen(GeneratingTask):
         return replace(example, data=example.data._replace(fed=fed))
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        limit = self.settings.max_target_length
-        whole = self.tokenizer.encode([source for (source,) in inputs])
-        sources = [self.cut(source, [0] * limit)[0] for source in whole]
-        if cut := [len(s) for s, w in zip(sources, whole, strict=True) if len(s) < len(w)]:
-            self.warn_once(f"Long texts are continued from their last {cut[0]} tokens.")
-        outputs = self.generate(sources, [limit] * len(sources), batch_size)
-        return [self.as_output(texts) for texts in outputs]
+        texts = [joined(source) for (source,) in inputs]
+        return self.write(texts, batch_size, "Long texts are continued from their last {} tokens.")
 
 
 def infilling_layout(backbone: Backbone, tokenizer: Tokenizer) -> InfillingLayout:

@@ -14,7 +14,7 @@ from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tasks.demos import news
 from nlpkit.plugins.tasks.generation.published import CONTINUES, TRANSLATES, published_generator
-from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
+from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask, joined
 
 _USUAL_LONGEST_OUTPUT = 128
 
@@ -96,19 +96,15 @@ class Pegasus(GeneratingTask):
         return super().encode(pairs)
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        whole = self.tokenizer.encode([self._source(text) for (text,) in inputs])
-        sources = [self.cut(source, [0] * self.longest_output)[0] for source in whole]
-        if cut := [len(s) for s, w in zip(sources, whole, strict=True) if len(s) < len(w)]:
-            self.warn_once(f"Texts longer than {cut[0]} tokens are read only that far.")
-        outputs = self.generate(sources, [self.longest_output] * len(sources), batch_size)
-        return [self.as_output(texts) for texts in outputs]
+        texts = [self._source(text) for (text,) in inputs]
+        return self.write(texts, batch_size, "Texts longer than {} tokens are read only that far.")
 
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
         references = [_references(title) for _, title in rows]
         return [row[:1] for row in rows], [r if r[1:] else r[0] for r in references]
 
     def baseline(self, inputs: Sequence[Row]) -> list[Any]:
-        texts = [_joined(text) for (text,) in inputs]
+        texts = [joined(text) for (text,) in inputs]
         usual = self.facts.get("usual_characters")
         return [text[: usual or (30 if IDEOGRAPH.search(text) else 200)] for text in texts]
 
@@ -118,12 +114,7 @@ class Pegasus(GeneratingTask):
         return str(self.facts.get("prefix", "") if given is None else given)
 
     def _source(self, cell: str) -> str:
-        return self.prefix + _joined(cell) if cell.strip() else ""
-
-
-def _joined(cell: str) -> str:
-    """A source may be a list of sentences."""
-    return cell.replace(LIST_SEPARATOR, "" if IDEOGRAPH.search(cell) else " ")
+        return self.prefix + joined(cell) if cell.strip() else ""
 
 
 def _references(cell: str) -> list[str]:

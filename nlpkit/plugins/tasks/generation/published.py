@@ -27,11 +27,14 @@ _OUR_NAMES = {
 _FROM_THE_CONFIG = ("decoder_start_token_id", "eos_token_id")
 _UNSUPPORTED = (
     "bad_words_ids",
+    "begin_suppress_tokens",
     "encoder_no_repeat_ngram_size",
     "diversity_penalty",
     "sequence_bias",
 )
-GENERATION_KEYS = {*_OUR_NAMES, "max_length", "min_length", "do_sample"}
+# These count a decoder's prompt too, and give way to those that count new tokens alone.
+_TOTAL_LENGTHS = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
+GENERATION_KEYS = {*_OUR_NAMES, *_TOTAL_LENGTHS, "do_sample"}
 CONTINUES = ("LMHeadModel", "ForCausalLM")
 TRANSLATES = ("ForConditionalGeneration", "WithLMHeadModel")
 
@@ -55,19 +58,23 @@ def published_generator(checkpoint: Checkpoint, folder: Path, kinds: tuple[str, 
     settings["decoder"] = "beam" if theirs.get("num_beams", 1) > 1 else "greedy"
     limits = ("max_position_embeddings", "n_positions")
     settings["max_length"] = next((config[key] for key in limits if key in config), 512)
+    facts = {"published": True, "prefix": theirs.get("prefix", "").lstrip()}
+    facts["banned_ids"] = theirs.get("suppress_tokens", [])
     if config.get("is_encoder_decoder", "d_model" in config):
         # transformers counts the decoder's start token in both lengths.
         settings.setdefault("min_length", max(0, theirs.get("min_length", 0) - 1))
         if "max_length" in theirs:
             settings["max_target_length"] = theirs["max_length"] - 1
+    else:
+        facts["total_lengths"] = {key: theirs[key] for key in _TOTAL_LENGTHS if theirs.get(key)}
     if "max_new_tokens" in theirs:
         settings["max_target_length"] = theirs["max_new_tokens"]
-    facts = {"published": True, "prefix": theirs.get("prefix", "").lstrip()}
-    facts["banned_ids"] = theirs.get("suppress_tokens", [])
     return TaskState(facts=facts, trained=True, settings=settings)
 
 
-def generation_config(decoding: dict[str, Any], limit: int) -> dict[str, Any]:
+def generation_config(
+    decoding: dict[str, Any], limit: int, total_lengths: dict[str, int]
+) -> dict[str, Any]:
     if decoding.get("length_penalty_style") == "ernie-gen" or (
         decoding.get("repeat_source") and decoding.get("no_repeat_ngram")
     ):
@@ -76,4 +83,7 @@ def generation_config(decoding: dict[str, Any], limit: int) -> dict[str, Any]:
             "--set repeat_source=false --set length_penalty_style=transformers."
         )
     config = {theirs: decoding[ours] for theirs, ours in _OUR_NAMES.items() if ours in decoding}
-    return config | {"max_new_tokens": limit, "do_sample": "temperature" in decoding}
+    config |= {"max_new_tokens": limit, "do_sample": "temperature" in decoding}
+    for key in total_lengths:
+        del config[_TOTAL_LENGTHS[key]]
+    return config | total_lengths

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Decoder
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
-from nlpkit.core.task import Example, Export, Row, Task, TaskState
+from nlpkit.core.task import LIST_SEPARATOR, Example, Export, Row, Task, TaskState
 from nlpkit.core.tokens import grid
+from nlpkit.helpers.text import IDEOGRAPH
+from nlpkit.plugins.tasks.batching import batches
 from nlpkit.plugins.tasks.generation.alignment import Alignment, padded
 from nlpkit.plugins.tasks.generation.copying import Pointer, Sources
 from nlpkit.plugins.tasks.generation.head import token_losses
@@ -64,7 +67,7 @@ class GeneratingTask(Task):
 
     @classmethod
     def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
-        return super().inherit(earlier, facts | {"published": False})
+        return super().inherit(earlier, facts | {"published": False, "total_lengths": {}})
 
     def build(self) -> None:
         settings, backbone, tokenizer = self.settings, self.backbone, self.tokenizer
@@ -110,6 +113,17 @@ class GeneratingTask(Task):
         """The most tokens of a source that are read, with its special tokens."""
         source = self.cut([0] * self._positions, [0] * self.longest_output)[0]
         return len(self.enclosed([source])[0])
+
+    @property
+    def total_lengths(self) -> dict[str, int]:
+        """A published decoder's `max_length` and `min_length`, unless a setting replaces them."""
+        decoding = self.decoder.settings
+        applies = {
+            "max_length": "max_target_length" not in self.settings.model_fields_set,
+            "min_length": "min_length"
+            in type(decoding).model_fields.keys() - decoding.model_fields_set,
+        }
+        return {key: n for key, n in self.facts.get("total_lengths", {}).items() if applies[key]}
 
     @property
     def prefix(self) -> str:
@@ -187,15 +201,34 @@ class GeneratingTask(Task):
             for source, limit in zip(sources, limits, strict=True)
         ]
         pending = sorted({job for job in jobs if job[0]}, key=lambda job: (-len(job[0]), job))
-        done, start = {}, 0
-        while start < len(pending):
-            fitting = _MOST_SOURCE_TOKENS[self.backend.device] // len(pending[start][0])
-            batch = pending[start : start + max(1, min(batch_size, fitting))]
-            step = self.step([source for source, _ in batch], [limit for _, limit in batch])
-            for job, outputs in zip(batch, self.decoder.decode(step), strict=True):
-                done[job] = [self.tokenizer.decode(ids) for ids in outputs]
-            start += len(batch)
+        # A decoder has one minimum, so prompts that fall short by different amounts go apart.
+        least = self.total_lengths.get("min_length", 0) - len(self.opening)
+        done, most_tokens = {}, _MOST_SOURCE_TOKENS[self.backend.device]
+        for owed, group in groupby(pending, lambda job: max(0, least - len(job[0]))):
+            decoder = self.decoder
+            if owed:
+                decoder = type(decoder)(decoder.settings.model_copy(update={"min_length": owed}))
+            for batch in batches(list(group), lambda job: len(job[0]), batch_size, most_tokens):
+                step = self.step([source for source, _ in batch], [limit for _, limit in batch])
+                for job, outputs in zip(batch, decoder.decode(step), strict=True):
+                    done[job] = [self.tokenizer.decode(ids) for ids in outputs]
         return [list(done.get(job) or [""] * self.decoder.results) for job in jobs]
+
+    def write(self, texts: Sequence[str], batch_size: int, cut_warning: str) -> list[Any]:
+        """Each text's output. `cut_warning` has {} for the tokens kept of a long text."""
+        whole, room = self.tokenizer.encode(texts), [0] * self.longest_output
+        sources = [self.cut(source, room)[0] for source in whole]
+        if cut := [len(s) for s, w in zip(sources, whole, strict=True) if len(s) < len(w)]:
+            self.warn_once(cut_warning.format(cut[0]))
+        limits = [self.longest_output] * len(sources)
+        if most := self.total_lengths.get("max_length"):
+            limits = [most - len(prompt) for prompt in self.enclosed(sources)]
+            if min(limits) < 1:
+                raise NlpkitError(
+                    f"The model's own max_length is {most} tokens with the text, and a text has "
+                    f"{most - min(limits)}. Say how many to add: --set max_target_length=N."
+                )
+        return list(map(self.as_output, self.generate(sources, limits, batch_size)))
 
     def as_output(self, texts: list[str]) -> str | list[str]:
         return texts if self.decoder.results > 1 else texts[0]
@@ -217,8 +250,8 @@ class GeneratingTask(Task):
                 "pegasus or unilm-sms with a --backbone that generates, such as T5 or PEGASUS."
             )
         checkpoint = self.backbone.export("lm", paddle=peer == "paddlenlp")
-        limit = self.longest_output
-        config = generation_config(self.decoder.settings.model_dump(), limit + len(self.lead)) | {
+        decoding, limit = self.decoder.settings.model_dump(), self.longest_output + len(self.lead)
+        config = generation_config(decoding, limit, self.total_lengths) | {
             "eos_token_id": self.end_id,
             "pad_token_id": self.tokenizer.special_id("pad", "end"),
             "decoder_start_token_id": self.backbone.decoder_start,
@@ -233,3 +266,8 @@ class GeneratingTask(Task):
             {"generation_config.json": config},
             bool(self.closing),
         )
+
+
+def joined(cell: str) -> str:
+    """A text may be a list of sentences, or have U+0002 between its tokens as PaddleNLP's do."""
+    return cell.replace(LIST_SEPARATOR, "" if IDEOGRAPH.search(cell) else " ")
