@@ -111,7 +111,7 @@ def test_a_decoders_own_lengths_count_its_prompt(
 ):
     peer = published_decoder(tmp_path, ends_early, max_length=14, min_length=9, num_beams=beams)
     model = nlpkit.load(tmp_path, task=task, backend=backend_name, precision="fp32", **ours)
-    model.task.tokenizer.decode = list
+    model.task.spell = lambda source, output: output
     expected = []
     for ids in model.task.enclosed(model.task.tokenizer.encode(PROMPTS)):
         output = peer.generate(torch.tensor([ids]), **theirs)[0, len(ids) :].tolist()
@@ -131,6 +131,14 @@ def test_a_decoders_own_lengths_are_enforced_exported_and_left_behind_by_trainin
     rows = [(prompt, "a") for prompt in PROMPTS]
     run = nlpkit.run("pegasus", rows, backbone=folder, max_steps=1, out=tmp_path / "run")
     assert nlpkit.load(run.path).task.total_lengths == {}
+
+
+def test_a_continuation_says_whether_it_begins_a_word(tmp_path):
+    published_decoder(tmp_path, False)
+    task = nlpkit.load(tmp_path).task
+    [source, [word, ending], [comma]] = task.tokenizer.encode(["a b", "cs", ","])
+    spelled = [task.spell(source, [token, word]) for token in (word, ending, comma)]
+    assert spelled == [" c c", "s c", ", c"]
 
 
 @cache

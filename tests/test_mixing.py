@@ -143,10 +143,11 @@ def test_an_added_latin_word_does_not_match_inside_another(prepare):
 def test_tokens_added_to_sentencepiece_keep_their_spaces():
     tokenizer = PretrainedTokenizer.load(find_model("t5-small"))
     size, text = len(tokenizer), "Give imatinib {now} to 碳中和 them."
-    tokenizer.add(["imatinib", "{", "}", "碳中和"], [])
+    tokenizer.add(["imatinib", "a phrase", "{", "}", "碳中和"], [])
     [ids] = tokenizer.encode([text])
     assert tokenizer.decode(ids) == text
     assert [i for i in ids if i >= size] == list(range(size, size + 4))
+    assert tokenizer.encode(["a phrase"]) == [[size + 4]]
 
 
 def test_a_later_run_keeps_added_terms_and_gains_new_characters(tiny_bert, tmp_path):

@@ -121,3 +121,20 @@ def test_vocab_txt_alone_gives_the_same_ids(tmp_path):
 def test_ernies_vocabulary_with_ids_after_tabs():
     tokenizer = PretrainedTokenizer.load(real_data("checkpoints/ernie-1.0-paddle"))
     assert (tokenizer.special["start"], tokenizer.encode(["，"])) == (1, [[4]])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "增长3.5%，达1,200元",
+        "“5g”于12:30发布(a)",
+        "covid-19 in 2020/21: we don't know, it's $5",
+        "1, 2, 3 and 4. then 10~20",
+    ],
+)
+def test_wordpiece_puts_no_spaces_inside_numbers_and_compounds(text, tmp_path):
+    characters = sorted(set(text) - {" "})
+    vocabulary = ["[UNK]", "[SEP]", *characters, *(f"##{c}" for c in characters)]
+    (tmp_path / "vocab.txt").write_text("\n".join(vocabulary), "utf-8")
+    tokenizer = PretrainedTokenizer.load(tmp_path)
+    assert tokenizer.decode(tokenizer.encode([text])[0]) == text

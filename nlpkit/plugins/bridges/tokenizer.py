@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.plugins.tokenizers.pipeline import without_spaces_beside_chinese, wordpiece_spelling
+from nlpkit.plugins.tokenizers.pipeline import without_unlikely_spaces, wordpiece_spelling
 
 _ROLES = {
     "pad": ("pad",),
@@ -83,7 +83,7 @@ class BridgedTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         kept = [i for i in ids if i < len(self) and i not in self._special_ids]
         text = str(self._theirs.decode(kept))
-        return without_spaces_beside_chinese(text) if self._is_wordpiece else text
+        return without_unlikely_spaces(text) if self._is_wordpiece else text
 
     def spellings(self) -> list[str]:
         tokens = self._theirs.convert_ids_to_tokens(list(range(len(self))))

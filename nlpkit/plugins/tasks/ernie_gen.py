@@ -18,6 +18,8 @@ from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, Layout
 from nlpkit.plugins.tasks.generation.published import CONTINUES, published_generator
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask, joined
 
+_MOST_TOKENS_A_CHARACTER = 4
+
 
 class ErnieGenSettings(GeneratingSettings):
     max_source_length: PositiveInt = Field(128, description="Tokens kept from a source's end")
@@ -93,6 +95,14 @@ class ErnieGen(GeneratingTask):
         by_token = self.settings.noise_with == "token"
         fed = noised(example.data.target, self.settings.noise, self.tokenizer, rng, by_token)
         return replace(example, data=example.data._replace(fed=fed))
+
+    def spell(self, source: Sequence[int], output: Sequence[int]) -> str:
+        """A language model's first piece shows whether it has a space only after other text."""
+        decode = self.tokenizer.decode
+        if not self.facts.get("published"):
+            return decode(output)
+        [before] = self.tokenizer.encode([decode(source[-_MOST_TOKENS_A_CHARACTER:])[-1:]])
+        return decode([*before, *output])[len(decode(before)) :]
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         texts = [joined(source) for (source,) in inputs]

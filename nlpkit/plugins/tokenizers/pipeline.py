@@ -5,7 +5,6 @@ import re
 import string
 import unicodedata
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,8 +30,16 @@ _PEGASUS_SPELLINGS = _SPECIAL_SPELLINGS | {"end": ("</s>",), "mask": ("<mask_2>"
 # A log-probability above that of any two pieces together.
 _ADDED_PIECE_SCORE = -4.0
 _PEER_ROLES = {"pad": "pad", "unk": "unk", "cls": "start", "sep": "end", "mask": "mask"}
+_CONTRACTION = r"(?:[stdm]|re|ve|ll)\b"
 _CHINESE = f"{IDEOGRAPH.pattern}|[\u3001-\u303f\uff01-\uff5e]"
-_SPACE_BESIDE_CHINESE = re.compile(f"(?<={_CHINESE}) | (?={_CHINESE})")
+# WordPiece forgets where spaces were, and decodes with one around every mark.
+_UNLIKELY_SPACE = re.compile(
+    rf"""(?<={_CHINESE}|[(\[“‘$])[ ] | [ ](?={_CHINESE}|[)\]”’%:;])
+    | (?<=\w)[ ](?=[-/~_@][ ]\w) | (?<=\w[ ][-/~_@])[ ](?=\w)
+    | (?:(?<=\d\.)|(?<=\d[ ]:))[ ](?=\d) | (?<=\d,)[ ](?=\d{{3}}(?!\d))
+    | [ ](?='[ ]{_CONTRACTION}) | (?<=\w[ ]['’])[ ](?={_CONTRACTION})""",
+    re.VERBOSE,
+)
 
 
 def _is_latin(token: str) -> bool:
@@ -56,8 +63,8 @@ def wordpiece_spelling(token: str, has_words: bool) -> str:
     return token[2:] if token.startswith("##") else f" {token}" if token else ""
 
 
-def without_spaces_beside_chinese(text: str) -> str:
-    return _SPACE_BESIDE_CHINESE.sub("", text)
+def without_unlikely_spaces(text: str) -> str:
+    return _UNLIKELY_SPACE.sub("", text)
 
 
 class PipelineTokenizer(Tokenizer):
@@ -103,21 +110,22 @@ class PipelineTokenizer(Tokenizer):
         self.pipeline.save(str(folder / "tokenizer.json"))
 
     def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
-        for is_piece, group in groupby(tokens, self._can_be_a_piece):
-            if is_piece:
-                self._add_pieces(list(group))
-            else:  # a Latin word mustn't match inside another
-                words = (tokenizers.AddedToken(t, single_word=_is_latin(t)) for t in group)
-                self.pipeline.add_tokens(list(words))
+        if self._takes_pieces:
+            self._add_pieces([token for token in tokens if " " not in token])
+            tokens = [token for token in tokens if " " in token]
+        # A Latin word mustn't match inside another.
+        self.pipeline.add_tokens(
+            [tokenizers.AddedToken(t, single_word=_is_latin(t)) for t in tokens]
+        )
         names = [_SPECIAL_SPELLINGS[role][0] for role in roles]
         self.pipeline.add_special_tokens(names)
         self._find_special_tokens()
 
-    def _can_be_a_piece(self, token: str) -> bool:
+    @property
+    def _takes_pieces(self) -> bool:
         """SentencePiece loses the spaces around an added token, but not around its own pieces."""
         is_unigram = isinstance(self.pipeline.model, tokenizers.models.Unigram)
-        ends_with_pieces = self.pipeline.get_vocab_size(False) == self.pipeline.get_vocab_size()
-        return is_unigram and " " not in token and ends_with_pieces
+        return is_unigram and self.pipeline.get_vocab_size(False) == self.pipeline.get_vocab_size()
 
     def _add_pieces(self, tokens: list[str]) -> None:
         described = json.loads(self.pipeline.to_str())
@@ -181,7 +189,7 @@ class PipelineTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         text = str(self.pipeline.decode([i for i in ids if i not in self._special_ids]))
-        return without_spaces_beside_chinese(text) if self.is_wordpiece else text
+        return without_unlikely_spaces(text) if self.is_wordpiece else text
 
     def export(self, folder: Path, peer: str, closes: bool = True) -> None:
         names = {role: self.pipeline.id_to_token(i) for role, i in self.special.items()}

@@ -211,8 +211,11 @@ class GeneratingTask(Task):
             for batch in batches(list(group), lambda job: len(job[0]), batch_size, most_tokens):
                 step = self.step([source for source, _ in batch], [limit for _, limit in batch])
                 for job, outputs in zip(batch, decoder.decode(step), strict=True):
-                    done[job] = [self.tokenizer.decode(ids) for ids in outputs]
+                    done[job] = [self.spell(job[0], ids) for ids in outputs]
         return [list(done.get(job) or [""] * self.decoder.results) for job in jobs]
+
+    def spell(self, source: Sequence[int], output: Sequence[int]) -> str:
+        return self.tokenizer.decode(output)
 
     def write(self, texts: Sequence[str], batch_size: int, cut_warning: str) -> list[Any]:
         """Each text's output. `cut_warning` has {} for the tokens kept of a long text."""
