@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 
 from rapidfuzz.distance import Levenshtein
 
@@ -23,18 +24,18 @@ _LOOSE_NUMBER = re.compile("[0-9０-９](?: ?[0-9０-９]){6,}")
 
 def keep_contacts(source: str, output: str) -> str:
     """`output`, less the edits to `source` that changed a number or a link."""
-    intact = CONTACT.findall(output)
+    # Where one of several copies is missing, it could be any of them.
+    missing = Counter(CONTACT.findall(source)) - Counter(CONTACT.findall(output))
     locked: set[int] = set()
     link_edges: set[int] = set()
     for contact in CONTACT.finditer(source):
-        if contact[0] in intact:
-            intact.remove(contact[0])
-        else:
+        if contact[0] in missing:
             locked.update(range(*contact.span()))
             link_edges.update(contact.span() if "." in contact[0] else ())
-    digits = _plain_digits(output)
+    before, after = _plain_digits(source), _plain_digits(output)
     for number in _LOOSE_NUMBER.finditer(source):
-        if _plain_digits(number[0]) not in digits:
+        digits = _plain_digits(number[0])
+        if after.count(digits) < before.count(digits):
             locked.update(range(*number.span()))
     if not locked:
         return output
@@ -51,7 +52,7 @@ def keep_contacts(source: str, output: str) -> str:
         lengthens = new.isdigit() or (new.isascii() and new.isalpha() and at in link_edges)
         if not neighbours or (len(neighbours) == 1 and not lengthens):
             inserted[at] += new
-    return "".join(before + character for before, character in zip(inserted, kept, strict=True))
+    return "".join(added + character for added, character in zip(inserted, kept, strict=True))
 
 
 def _plain_digits(text: str) -> str:
