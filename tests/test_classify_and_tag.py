@@ -162,6 +162,20 @@ def test_tagged_files(name, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("content", "text", "entity"),
+    [
+        ("in\tO\nNew York\tB-LOC\nnow\tO\n\nhere\tO\n", "in New York now", "New York"),
+        ("去,O\n,,O\n京,B-LOC\n\n好,O\n", "去,京", "京"),
+        ("1 去 O\n2 \u3000 O\n3 京 B-LOC\n\n1 好 O\n", "去 京", "京"),
+    ],
+)
+def test_tokens_with_spaces_and_commas_are_kept(content, text, entity, tmp_path):
+    (tmp_path / "a.txt").write_text(content, "utf-8")
+    found, [span] = tagged_text(labelled_rows(tmp_path / "a.txt", Tag)[0])
+    assert (found, span["text"]) == (text, entity)
+
+
 def test_words_are_joined_by_spaces():
     text, [found] = tagged_text(("in\x02New\x02York", "O\x02B-LOC\x02I-LOC"))
     assert (text, found["text"]) == ("in New York", "New York")

@@ -192,3 +192,9 @@ def test_paddlenlps_separators_are_no_part_of_a_text_to_continue(lively_bert, ba
     with backend.inference():
         separated, plain = task.predict([("天\x02地\x02，",), ("天地，",)], 2)
     assert separated == plain != ""
+
+
+def test_a_title_of_separated_tokens_is_one_reference(tiny_bert, backend_name):
+    task = make_task("pegasus", tiny_bert, make_backend(backend_name))
+    rows = [("天", "\x02".join(["2020", *"中标 a"])), ("天", "中标\x02公司中标")]
+    assert task.questions(rows)[1] == ["2020中标 a", ["中标", "公司中标"]]

@@ -119,5 +119,6 @@ class Pegasus(GeneratingTask):
 
 def _references(cell: str) -> list[str]:
     parts = [part for part in cell.split(LIST_SEPARATOR) if part.strip()]
-    # PaddleNLP's files put the same separator between a text's characters.
-    return ["".join(parts)] if parts and all(len(part) == 1 for part in parts) else parts
+    # PaddleNLP's files put the same separator between a text's tokens, mostly characters.
+    is_one_text = 2 * sum(len(part) == 1 for part in parts) > len(parts)
+    return [cell.replace(LIST_SEPARATOR, "")] if is_one_text else parts

@@ -134,10 +134,13 @@ class Tag(EncodingTask):
         return np.split(probabilities, np.cumsum(counts)[:-1])
 
     def _spans(self, text: str, probabilities: Array) -> list[dict[str, Any]]:
+        marked = groups([self.labels[n] for n in probabilities.argmax(axis=1).tolist()])
+        if not marked:
+            return []
         offsets, confidences = self.tokenizer.offsets(text), probabilities.max(axis=1)
         found = [
             span(text, offsets[first][0], offsets[past - 1][1], label)
             | {"score": float(confidences[first:past].mean())}
-            for first, past, label in groups([self.labels[n] for n in probabilities.argmax(axis=1)])
+            for first, past, label in marked
         ]
         return [entity for entity in found if entity["text"]]

@@ -96,8 +96,8 @@ def token_a_line(lines: Iterable[str]) -> dict[int, Row] | None:
             first_line = None
         elif _TAG.fullmatch(fields[-1]) or not (n == 1 or fields[0].startswith("#")):
             first_line = first_line or n
-            # A tag alone on its line tags a space.
-            token = fields[numbered] if fields[1:] else " "
+            # A tag with no token tags a space.
+            token = fields[numbered] if fields[1 + numbered :] else " "
             sentences.setdefault(first_line, []).append((token, fields[-1]))
     return {
         n: tuple(map(LIST_SEPARATOR.join, zip(*pairs, strict=True)))
@@ -107,6 +107,10 @@ def token_a_line(lines: Iterable[str]) -> dict[int, Row] | None:
 
 def _fields(line: str) -> list[str]:
     fields = line.split()
+    if "\t" in line and _TAG.fullmatch(line.rpartition("\t")[2].strip()):
+        return [field.strip() for field in line.split("\t") if field.strip()]
     if len(fields) == 1 and "," in line:
+        if line.startswith(",,") and _TAG.fullmatch(fields[0][2:]):  # a comma that isn't quoted
+            return [",", fields[0][2:]]
         return [field for field in next(csv.reader(fields)) if field]
     return fields
