@@ -19,7 +19,7 @@ import numpy as np
 from rapidfuzz.distance import Prefix
 from works import WORKS
 
-from nlpkit.plugins.backends.host import thread_count
+from nlpkit.helpers.cores import thread_count
 
 
 class Contender:

@@ -5,6 +5,7 @@ from support import in_new_process
 from support import invoke as nlpkit
 
 from nlpkit.core.registry import registry
+from nlpkit.testing import tiny_model
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["run", "--help"], ["list"]])
@@ -201,3 +202,15 @@ def test_a_folder_of_the_users_is_left_alone(command, name, tiny_bert, tmp_path)
     done = nlpkit(*(word.format(bert=tiny_bert) for word in command.split()), "--out", tmp_path)
     assert (done.exit_code, "already holds something" in done.stderr) == (2, True)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "mine"}
+
+
+def test_a_tilde_that_names_no_user_is_a_folder_that_is_missing():
+    done = nlpkit("predict", "~nouser/a/run", "你好")
+    assert (done.exit_code, "~nouser/a/run is not a folder" in done.stderr) == (2, True)
+
+
+def test_check_refuses_a_backbone_that_cant_do_the_task(tmp_path):
+    (tmp_path / "a.txt").write_text("今天天气很好。明天也不错。\n", "utf-8")
+    backbone = tiny_model(tmp_path / "t5", "t5")
+    done = nlpkit("check", "ernie-pretrain", "--train", tmp_path / "a.txt", "--backbone", backbone)
+    assert (done.exit_code, "encoder" in done.stderr) == (2, True)

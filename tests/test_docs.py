@@ -52,7 +52,7 @@ def users_folder(tmp_path, monkeypatch):
     recipes = {
         name: recipe
         | {"max_steps": 2}
-        | ({"max_length": 48} if registry().load("task", name).needs != "states" else {})
+        | ({"max_length": 48} if registry().load("task", name).predicts_tokens() else {})
         for name, recipe in registry().data["tasks"].items()
     }
     monkeypatch.setattr(

@@ -30,6 +30,8 @@ def test_hand_worked_chinese():
 
 
 def test_units():
+    assert one("rouge", "ありがとう", "ありがたい")[0] == pytest.approx(3 / 5)
+    assert one("rouge", "ขอบใจ", "ขอบตา")[0] == pytest.approx(3 / 5)
     assert one("rouge", "加qq123", "加qq124")[0] == pytest.approx(5 / 6)
     assert one("rouge", "The cat sat.", "the cat ran")[:2] == pytest.approx([2 / 3, 1 / 2])
     assert one("rouge", "we met in 北京 last week", "we met in 北京 last year")[0] == 5 / 6

@@ -12,7 +12,7 @@ from support import CHARACTERS, make_backend, make_task, save_tiny_bert
 import nlpkit
 from nlpkit import NlpkitError
 from nlpkit.engine.hub import find_model
-from nlpkit.plugins.tasks.sentences.rows import best_threshold, shape_of
+from nlpkit.plugins.tasks.sentences.rows import best_threshold, scored_pairs, shape_of
 
 TEXTS = ["你好", "", " New  York 上班 ", "公司合同中标" * 90, "The quick brown fox. " * 150, "你好"]
 A, B = ["你好", "公司中标", "加微信", "天地人"], ["学习好", "合同金额", "电话", "你我他"]
@@ -273,3 +273,8 @@ def test_a_run_passes_its_way_of_embedding_to_the_next(lively_bert, tmp_path):
 def test_a_dict_is_not_read_as_its_keys(lively_bert):
     with pytest.raises(NlpkitError, match="list of rows"):
         nlpkit.load(lively_bert).embed({"text": A})
+
+
+def test_scores_may_have_a_decimal_comma():
+    rows = [("甲", "乙", "4,75"), ("丙", "丁", "0,5"), ("戊", "己", "2,25")]
+    assert scored_pairs(rows)[1] == [4.75, 0.5, 2.25]

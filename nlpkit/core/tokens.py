@@ -77,6 +77,11 @@ class Tokens:
         return np.asarray(np.cumsum(self.lengths) - self.lengths)
 
     @property
+    def places_source_first(self) -> Array:
+        """Each token's place, once every source token is put before the rest."""
+        return np.argsort(np.argsort(self.levels != 0, kind="stable"))
+
+    @property
     def are_bidirectional(self) -> bool:
         return bool(self.levels.max() <= self.reaches.min())
 

@@ -14,7 +14,7 @@ from nlpkit.core.task import Row
 from nlpkit.engine import outputs
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.data import Rows
-from nlpkit.engine.data_file import user_path
+from nlpkit.engine.files import user_path
 from nlpkit.engine.journal import journal_for
 from nlpkit.engine.model import Model
 from nlpkit.engine.settings import flatten

@@ -74,6 +74,7 @@ def check(
     except NlpkitError as error:
         notes.append(f"Tokens were not counted. {error}")
     else:
+        source.require(task)
         # One random layer is enough to lay the examples out as a run would.
         recipe = recipe.model_copy(update={"from_scratch": True, "layers": 1})
         most = _SAMPLE_DOCUMENTS if issubclass(kind, PretrainingTask) else None

@@ -17,7 +17,7 @@ from nlpkit.core.task import Row
 from nlpkit.engine import report
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.data import Data
-from nlpkit.engine.files import refuse_occupied, write_json
+from nlpkit.engine.files import refuse_occupied, user_path, write_json
 from nlpkit.engine.intervals import bootstrap
 from nlpkit.engine.loading import load
 from nlpkit.engine.plans import Plan, make_plan, merge_settings
@@ -153,7 +153,7 @@ def _name(combination: dict[str, Any]) -> str:
 
 
 def _claim(out: str | Path | None, task: str, identity: dict[str, Any]) -> Path:
-    folder = Path(out or f"runs/compare-{task}-{_digest(identity)}").expanduser()
+    folder = user_path(out or f"runs/compare-{task}-{_digest(identity)}")
     if (folder / _IDENTITY).exists():
         if read_json(folder / _IDENTITY) != identity and any(folder.glob("*/*.safetensors")):
             raise NlpkitError(

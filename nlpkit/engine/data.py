@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import LIST_SEPARATOR, Column, Row, Task
 from nlpkit.engine import limits
-from nlpkit.engine.data_file import DataFile, user_path
+from nlpkit.engine.data_file import DataFile
+from nlpkit.engine.files import user_path
 from nlpkit.engine.headers import ColumnChoice, Sample, key, known_names
 from nlpkit.engine.headings import Heading, find_heading
 from nlpkit.engine.tables import Table, leading, line_table, read_table, table_of

@@ -3,7 +3,6 @@
 import atexit
 import gzip
 import io
-import os
 import re
 import shutil
 import sys
@@ -20,16 +19,12 @@ import charset_normalizer
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine import limits
+from nlpkit.engine.files import user_path
 
 # Text that is valid UTF-8 is all but certain to be UTF-8.
 _ENCODINGS = ["utf_8", "gb18030", "utf_16"]
 _SAMPLE_BYTES, _MOST_ASCII_CHUNKS = 1 << 20, 64
 _BINARY_FORMATS = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet", b"\xd0\xcf\x11\xe0": "xls"}
-
-
-def user_path(path: str | Path) -> Path:
-    """As a shell reads it: a ~name that is no user's stays as it is, where pathlib would raise."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 class DataFile:

@@ -7,7 +7,7 @@ from typing import Any
 from nlpkit.core.errors import unknown_name
 from nlpkit.core.task import Export, Task
 from nlpkit.engine.checkpoints import write_checkpoint
-from nlpkit.engine.files import refuse_occupied, write_json, writing
+from nlpkit.engine.files import refuse_occupied, user_path, write_json, writing
 from nlpkit.engine.loading import load
 from nlpkit.engine.paddle_pickle import write_paddle_file
 from nlpkit.helpers.json_files import read_json
@@ -19,8 +19,8 @@ def export(model: str | Path, to: str, out: str | Path | None = None, **settings
     """Returns the new folder, which is MODEL-PEER unless `out` is given."""
     if to not in PEERS:
         raise unknown_name("library", to, PEERS)
-    name = Path(model).expanduser().resolve() if Path(model).expanduser().is_dir() else None
-    folder = Path(out or f"{name or Path(model).name}-{to}").expanduser()
+    name = user_path(model).resolve() if user_path(model).is_dir() else None
+    folder = user_path(out or f"{name or Path(model).name}-{to}")
     refuse_occupied(folder)
     given = {key: value for key, value in settings.items() if value is not None}
     task = load(model, **{"device": "cpu", "precision": "fp32", **given}).task

@@ -13,6 +13,11 @@ from nlpkit.core.errors import NlpkitError
 LOCK = ".lock"
 
 
+def user_path(path: str | Path) -> Path:
+    """As a shell reads it: a ~name that is no user's stays as it is, where pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def refuse_occupied(folder: Path, *ours: str) -> None:
     """Locks, half-written files and the names in `ours` are what a stopped command left."""
     held = (path for path in folder.glob("*") if path.name not in (LOCK, *ours))

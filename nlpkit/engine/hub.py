@@ -9,6 +9,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.configs import read_model_config
+from nlpkit.engine.files import user_path
 from nlpkit.helpers.json_files import read_json
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ _SECONDS_TO_ASK = 3
 
 def find_model(name: str | Path, weights: bool = True) -> Path:
     """Without `weights`, only the config and the tokenizer need be there."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return path
     name = str(name)
@@ -59,7 +60,7 @@ def _cache_root() -> Path:
     """Where huggingface_hub keeps its files. Importing it to ask takes a tenth of a start."""
     cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "huggingface"
     hub = Path(os.environ.get("HF_HOME", cache)) / "hub"
-    return Path(os.environ.get("HF_HUB_CACHE", hub)).expanduser()
+    return user_path(os.environ.get("HF_HUB_CACHE", hub))
 
 
 def _cached(repository: str) -> Path | None:

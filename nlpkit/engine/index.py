@@ -23,15 +23,14 @@ from nlpkit.core.tokens import Array
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data, input_dataset
-from nlpkit.engine.data_file import user_path
-from nlpkit.engine.files import replacing
+from nlpkit.engine.files import LOCK, refuse_occupied, replacing, user_path
 from nlpkit.engine.headers import ColumnChoice
 from nlpkit.engine.loading import load
 from nlpkit.engine.model import TEXT, Model
 from nlpkit.engine.settings import keys
 
 FORMAT = 1
-_ROWS, _VECTORS, _LOCK = "rows.sqlite", "vectors.usearch", ".lock"
+_ROWS, _VECTORS = "rows.sqlite", "vectors.usearch"
 # Up to this many numbers, comparing with every row costs less than encoding the query.
 _MOST_FOR_EXACT_SEARCH = 8_000_000
 _SEARCH_BREADTH = 256
@@ -46,8 +45,8 @@ class Index:
         about = self._read_description()
         if about is None and model is None:
             raise NlpkitError(f"{path} is not an index. Make one with `nlpkit index`.")
-        if about is None and self._holds_something_else():
-            raise NlpkitError(f"{path} already holds something. Choose another --out.")
+        if about is None:
+            refuse_occupied(self.path, _ROWS)
         if not isinstance(model, Model):
             stored: dict[str, Any] = about or {"settings": {}}
             given = {key: value for key, value in settings.items() if value is not None}
@@ -138,16 +137,13 @@ class Index:
     def _writing(self) -> Iterator[sqlite3.Connection]:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+            lock = filelock.FileLock(self.path / LOCK, timeout=0)
             with lock, closing(sqlite3.connect(self.path / _ROWS)) as database:
                 yield database
         except filelock.Timeout as error:
             raise NlpkitError(f"Another process is adding to {self.path}. Wait for it.") from error
         except (OSError, sqlite3.Error, RuntimeError) as error:
             raise NlpkitError(f"Can't add to {self.path}: {error}") from error
-
-    def _holds_something_else(self) -> bool:
-        return self.path.is_file() or any(f.name not in (_ROWS, _LOCK) for f in self.path.glob("*"))
 
     def _read_description(self) -> dict[str, Any] | None:
         if not (self.path / _VECTORS).exists():

@@ -12,8 +12,7 @@ import numpy as np
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.engine.data import Record
-from nlpkit.engine.data_file import user_path
-from nlpkit.engine.files import replacing
+from nlpkit.engine.files import replacing, user_path
 
 _SHEETS = {".csv": ",", ".tsv": "\t"}
 # A spreadsheet would run a cell that starts so. A plain number is harmless.

@@ -8,7 +8,7 @@ from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Task, TaskState
 from nlpkit.engine.checkpoints import read_checkpoint, write_checkpoint
-from nlpkit.engine.files import replacing, write_json
+from nlpkit.engine.files import replacing, user_path, write_json
 from nlpkit.helpers.json_files import read_json
 
 FORMAT = 1
@@ -18,7 +18,7 @@ _HEAD = "task."
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
 
     def save(self, task: Task, description: dict[str, Any]) -> None:
         """`description` has the task's name, its settings, and the tokenizer that reads it back."""

@@ -15,6 +15,7 @@ from nlpkit.engine import processes, report
 from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data
 from nlpkit.engine.evaluation import Evaluation
+from nlpkit.engine.files import user_path
 from nlpkit.engine.findings import findings
 from nlpkit.engine.fitting import Fitting
 from nlpkit.engine.headers import ColumnChoice
@@ -166,7 +167,7 @@ def _refuse_overwriting_a_source(out: Path, backbone: Source, tokenizer: str | N
     """The run would delete what it needs in order to resume."""
     folders = {"backbone": backbone.folder, "tokenizer": tokenizer}
     for role, folder in folders.items():
-        if folder and Path(folder).expanduser().resolve() == out.expanduser().resolve():
+        if folder and user_path(folder).resolve() == user_path(out).resolve():
             raise NlpkitError(f"--out is the {role}'s own folder. Choose another.")
 
 

@@ -26,6 +26,7 @@ from nlpkit.core.registry import registry
 from nlpkit.core.settings import FromFile, Settings, describe
 from nlpkit.core.task import Column, Task
 from nlpkit.engine.data import input_dataset
+from nlpkit.engine.files import user_path
 
 S = TypeVar("S", bound=Settings)
 
@@ -201,6 +202,6 @@ def refuse_unknown(given: Mapping[str, Any], parts: Sequence[Settings], training
 
 def read_config(path: str | Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+        return tomllib.loads(user_path(path).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise NlpkitError(f"Can't read {path} as TOML: {error}") from error

@@ -12,6 +12,7 @@ from nlpkit.core.task import Task, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.engine.checkpoints import read_checkpoint, refuse_other_formats
 from nlpkit.engine.configs import read_model_config
+from nlpkit.engine.files import user_path
 from nlpkit.engine.hub import find_model
 from nlpkit.engine.run_folder import RunFolder
 
@@ -27,7 +28,7 @@ class Source:
         prefix, _, rest = str(full).partition(":")
         self._bridge = prefix if rest and registry().has("backbone", prefix) else None
         self._place = rest if self._bridge else full
-        if self._bridge and not Path(rest).expanduser().is_dir():
+        if self._bridge and not user_path(rest).is_dir():
             self._place = registry().load("backbone", prefix).locate(rest) or rest
         self.folder = find_model(self._place, weights=False)
         if self._bridge and not self.kind.is_needed_for(self.config):
@@ -45,7 +46,7 @@ class Source:
     @property
     def lasting_name(self) -> str:
         """A name that loads it again from any working directory."""
-        if not Path(self._place).expanduser().is_dir():
+        if not user_path(self._place).is_dir():
             return self.name
         return (f"{self._bridge}:" if self._bridge else "") + str(self.folder.resolve())
 

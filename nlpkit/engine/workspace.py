@@ -14,7 +14,7 @@ import numpy as np
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.engine.checkpoints import read_weights, write_weights
-from nlpkit.engine.files import LOCK, refuse_occupied, write_json, writing
+from nlpkit.engine.files import LOCK, refuse_occupied, user_path, write_json, writing
 from nlpkit.engine.run_folder import DESCRIPTION, RunFolder
 from nlpkit.helpers.json_files import read_json
 
@@ -28,7 +28,7 @@ _WAYS_OUT = "Choose another --out, or add --overwrite to replace it."
 
 class Workspace:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = user_path(path)
         self.folder = RunFolder(self.path)
 
     @classmethod

@@ -7,7 +7,7 @@ from string import Template
 
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.registry import API_VERSION, registry
-from nlpkit.engine.files import refuse_occupied, writing
+from nlpkit.engine.files import refuse_occupied, user_path, writing
 
 _SUMMARIES = {
     "task": "Rate a text with a number",
@@ -25,7 +25,7 @@ def write_plugin(name: str, kind: str, out: str | Path | None = None) -> Path:
         raise NlpkitError("A plugin's name is lower-case letters and digits, such as my-metric.")
     if registry().has(kind, name) or name in registry().data["backbones"]:
         raise NlpkitError(f"There is already a {kind} called {name}. Choose another name.")
-    folder = Path(out or name).expanduser()
+    folder = user_path(out or name)
     refuse_occupied(folder)
     words = re.split("[-_]", name.removeprefix("nlpkit-").removeprefix("nlpkit_"))
     class_name = "".join(word.title() for word in words)

@@ -5,12 +5,12 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import uvicorn
 
 from nlpkit.core.errors import NlpkitError
+from nlpkit.engine.files import user_path
 from nlpkit.engine.index import Index
 from nlpkit.engine.loading import load
 from nlpkit.engine.settings import keys, pick
@@ -62,9 +62,7 @@ def serve(
 
 def _load(models: Sequence[str], settings: dict[str, Any]) -> dict[str, Served]:
     served = {}
-    names = [
-        Path(m).expanduser().resolve().name if Path(m).expanduser().is_dir() else m for m in models
-    ]
+    names = [user_path(m).resolve().name if user_path(m).is_dir() else m for m in models]
     for model, name in zip(models, names, strict=True):
         if Index.exists(model):
             index = Index(model, **settings)

@@ -82,7 +82,7 @@ def _train(
         list(Trainer(task, examples, recipe))
     expect(loss(fixed) < first_loss, "training lowers the loss")
 
-    model = Model(task, choices.suited_to(task), str(out), out)
+    model = Model(task, choices, str(out), out)
     model.evaluate_rows(rows, calibrate=True)
     stored = flatten(model.choices.all_settings())
     RunFolder(out).save(task, {"task": name, "settings": stored, "tokenizer": vocabulary.loader})

@@ -295,7 +295,7 @@ class EncoderDecoder(Transformer):
         if wanted is not None and not is_source[wanted].any():
             return self._side("decoder", target, cache, (np.cumsum(~is_source) - 1)[wanted], memory)
         both = [memory.states, self._side("decoder", target, cache, None, memory)]
-        places = np.argsort(np.argsort(~is_source, kind="stable"))
+        places = tokens.places_source_first
         states = self.backend.concat(both, axis=0)
         return self.backend.take(states, places if wanted is None else places[wanted])
 

@@ -39,13 +39,6 @@ def mkl_cpu_type(description: str) -> str | None:
     return "5" if {"avx2", "fma"} <= words else None
 
 
-def thread_count() -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    if asked.isdigit() and int(asked) > 0:
-        return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def has_bf16() -> bool:
     """Whether the CPU has it, and oneDNN isn't held to older instructions. Emulation is slow."""
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "ALL")).upper()

@@ -12,10 +12,11 @@ import numpy as np
 from nlpkit.core.backend import Heads, Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.cores import thread_count
 from nlpkit.plugins.backends import paddle_cpu
 from nlpkit.plugins.backends.attention import Padding
 from nlpkit.plugins.backends.compiled import CompiledBackend
-from nlpkit.plugins.backends.host import has_bf16, thread_count
+from nlpkit.plugins.backends.host import has_bf16
 from nlpkit.plugins.backends.kernels.launching import Team
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 from nlpkit.plugins.backends.paddle_import import paddle

@@ -4,7 +4,8 @@ import logging
 import os
 import warnings
 
-from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type, thread_count
+from nlpkit.helpers.cores import thread_count
+from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type
 
 if _cpu_type := mkl_cpu_type(cpu_description()):
     os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _cpu_type)

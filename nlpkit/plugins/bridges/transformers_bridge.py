@@ -186,7 +186,7 @@ class TransformersBridge(Bridge):
         states, output = self._before_head(**inputs, decoder_input_ids=target["input_ids"])
         memory = self._packed(output.encoder_last_hidden_state, real).float()
         both = torch.cat([memory, self._packed(states, real_target).float()])
-        return self.backend.take(both, np.argsort(np.argsort(~is_source, kind="stable")))
+        return self.backend.take(both, tokens.places_source_first)
 
     def logits(self, states: Tensor) -> Tensor:
         with self._in_precision():

@@ -1,5 +1,6 @@
 """What ROUGE and BLEU share: cutting texts into units, and averaging over pairs."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import chain
@@ -12,10 +13,13 @@ from nlpkit.core.metric import Metric
 from nlpkit.core.settings import Settings
 from nlpkit.helpers.text import IDEOGRAPH
 
+# Ideographs, then Thai and Lao, Tibetan and Burmese, Khmer, and kana.
+_UNSPACED = re.compile(f"{IDEOGRAPH.pattern}|[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")
+
 
 class OverlapSettings(Settings):
     unit: Literal["auto", "char", "word"] = Field(
-        "auto", description="What is counted. auto is characters if the references are Chinese"
+        "auto", description="What is counted. auto is characters for unspaced text, such as Chinese"
     )
 
 
@@ -29,7 +33,7 @@ class OverlapMetric(Metric):
         self, predictions: Sequence[str], references: Sequence[Sequence[str]]
     ) -> dict[str, float]:
         unit = self.settings.unit
-        by_character = unit == "char" or (unit == "auto" and _is_chinese([*chain(*references)]))
+        by_character = unit == "char" or (unit == "auto" and _is_unspaced([*chain(*references)]))
         scores = []
         for text, options in zip(predictions, references, strict=True):
             prediction = self._units(text, by_character)
@@ -57,8 +61,8 @@ class OverlapMetric(Metric):
         """One score per name."""
 
 
-def _is_chinese(texts: Sequence[str]) -> bool:
+def _is_unspaced(texts: Sequence[str]) -> bool:
     """A Chinese name in English text doesn't count; a long link in Chinese text doesn't hide it."""
-    ideographs = sum(len(IDEOGRAPH.findall(text)) for text in texts)
-    spaced_words = sum(len(IDEOGRAPH.sub(" ", text).split()) for text in texts)
-    return ideographs > 0 and 2 * ideographs >= spaced_words
+    characters = sum(len(_UNSPACED.findall(text)) for text in texts)
+    spaced_words = sum(len(_UNSPACED.sub(" ", text).split()) for text in texts)
+    return characters > 0 and 2 * characters >= spaced_words

@@ -1,6 +1,6 @@
 """What the tasks that read a text's states share: framing, batching and linear heads."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
@@ -12,6 +12,7 @@ from nlpkit.core.backend import Tensor
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Task, TaskState
 from nlpkit.core.tokens import Array, Tokens
+from nlpkit.plugins.tasks.batching import batches
 
 # Beyond this a batch's activations leave the CPU's caches, and memory grows for nothing.
 _MOST_TOKENS = {"cpu": 768, "gpu": 65536}
@@ -93,7 +94,8 @@ class EncodingTask(Task):
             self.warn_once(f"Texts longer than {self.max_length} tokens are read only that far.")
         results: dict[Framed, Array] = {}
         pending = sorted(dict.fromkeys(inputs), key=lambda framed: -len(framed.ids))
-        for batch in _batches(pending, batch_size, _MOST_TOKENS[self.backend.device]):
+        most = _MOST_TOKENS[self.backend.device]
+        for batch in batches(pending, lambda framed: len(framed.ids), batch_size, most):
             results.update(zip(batch, per_batch(batch), strict=True))
         return [results[framed] for framed in inputs]
 
@@ -106,11 +108,3 @@ class EncodingTask(Task):
         weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]
         x = self.backend.dropout(x, self.backbone.dropout)
         return self.backend.float32(self.backend.linear(x, weight, bias, activation))
-
-
-def _batches(longest_first: list[Framed], rows: int, tokens: int) -> Iterator[list[Framed]]:
-    start = 0
-    while start < len(longest_first):
-        size = max(1, min(rows, tokens // len(longest_first[start].ids)))
-        yield longest_first[start : start + size]
-        start += size

@@ -20,7 +20,8 @@ def similarity(label: str) -> float | None:
     if (known := truth(label)) is not None:
         return float(known)
     try:
-        return number if math.isfinite(number := float(label)) else None
+        number = float(label.replace(",", "."))  # as spreadsheets in much of Europe write it
+        return number if math.isfinite(number) else None
     except ValueError:
         return _INFERENCE_LABELS.get(label.strip().lower())
 
