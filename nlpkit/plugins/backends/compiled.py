@@ -1,7 +1,9 @@
 """On an x86 CPU, both backends predict through nlpkit's kernels, in the framework's memory."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,7 +15,7 @@ from nlpkit.core.settings import Settings
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.backends.eager import EagerBackend, EagerSettings
 from nlpkit.plugins.backends.kernels import plans
-from nlpkit.plugins.backends.kernels.launching import Team
+from nlpkit.plugins.backends.kernels.launching import use_threads_of
 from nlpkit.plugins.backends.kernels.linear import Linear
 from nlpkit.plugins.backends.kernels.norm import Norm
 from nlpkit.plugins.backends.kernels.vectors import supports
@@ -32,12 +34,13 @@ class CompiledBackend(EagerBackend):
 
     def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
         super().__init__(device, precision, settings)
-        self._team: Team | None = None
+        self._has_kernels = False
         if self.device == "cpu" and self.settings.kernels and self._gains_from_kernels():
             with suppress(AttributeError, OSError):  # a build without GNU OpenMP's interface
-                self._team = self._find_team()
+                use_threads_of(*self._openmp())
+                self._has_kernels = True
         self._attends_in_bf16 = self.precision != "fp32" and supports("bf16")
-        if self.precision == "int8" and not self._team:
+        if self.precision == "int8" and not self._has_kernels:
             raise NlpkitError(
                 "int8 needs a CPU with VNNI, on Linux, and kernels=true. Use --precision auto."
             )
@@ -46,7 +49,8 @@ class CompiledBackend(EagerBackend):
         return supports(self.precision)
 
     @abstractmethod
-    def _find_team(self) -> Team: ...
+    def _openmp(self) -> tuple[str, Callable[[], int]]:
+        """A library that links to the framework's, and what counts its threads."""
 
     @abstractmethod
     def _records_gradients(self) -> bool: ...
@@ -70,24 +74,20 @@ class CompiledBackend(EagerBackend):
 
     @property
     def _uses_kernels(self) -> bool:
-        return self._team is not None and not self._records_gradients()
+        return self._has_kernels and not self._records_gradients()
 
     def describe(self) -> dict[str, Any]:
         paths = ["no padding in linear layers", "fused AdamW"]
         paths += ["pooled dropout masks"] * (self.device == "cpu")
-        paths += ["compiled kernels, to predict"] * (self._team is not None)
+        paths += ["compiled kernels, to predict"] * self._has_kernels
         return super().describe() | {"fast_paths": paths}
 
     def lower(self, x: Tensor) -> Tensor:
         return self.float32(x) if self._uses_kernels else super().lower(x)
 
-    def _kernel(self, kind: type[Linear | Norm], weight: Tensor, bias: Tensor | None) -> Any:
-        def make(weight: Tensor, bias: Tensor | None) -> Linear | Norm:
-            assert self._team is not None
-            arrays = self._view(weight), None if bias is None else self._view(bias)
-            if kind is Norm:
-                return Norm(self._team, *arrays)
-            return Linear(self._team, self.precision, *arrays)
+    def _made(self, kind: Callable[..., Any], weight: Tensor, bias: Tensor | None) -> Any:
+        def make(*parts: Tensor | None) -> Any:
+            return kind(*(None if part is None else self._view(part) for part in parts))
 
         return self._prepared("kernel", make, weight, bias)
 
@@ -113,7 +113,10 @@ class CompiledBackend(EagerBackend):
         activation: str | None,
         residual: Array | None,
     ) -> Tensor:
-        linear, rows = self._kernel(Linear, weight, bias), self._view(x)
+        linear, rows = (
+            self._made(partial(Linear, precision=self.precision), weight, bias),
+            self._view(x),
+        )
         out = self._empty(len(rows), linear.outputs)
         linear(self._view(out), rows, activation, residual)
         return out
@@ -121,7 +124,7 @@ class CompiledBackend(EagerBackend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         if not self._uses_kernels:
             return self._own_layer_norm(x, weight, bias, eps)
-        norm, rows = self._kernel(Norm, weight, bias), self._view(x)
+        norm, rows = self._made(Norm, weight, bias), self._view(x)
         out = self._empty(*rows.shape)
         norm(self._view(out), rows, eps)
         return out
@@ -158,7 +161,6 @@ class CompiledBackend(EagerBackend):
     def _fused_attention(
         self, plan: plans.Plan, layer: int, queries: Array, memory: Array, width: int
     ) -> Tensor:
-        assert self._team is not None
         out = self._empty(len(queries), width)
-        plan.attend(self._team, self._attends_in_bf16, layer, self._view(out), queries, memory)
+        plan.attend(self._attends_in_bf16, layer, self._view(out), queries, memory)
         return out

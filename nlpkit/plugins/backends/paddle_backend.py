@@ -17,7 +17,6 @@ from nlpkit.plugins.backends import paddle_cpu
 from nlpkit.plugins.backends.attention import Padding
 from nlpkit.plugins.backends.compiled import CompiledBackend
 from nlpkit.plugins.backends.host import has_bf16
-from nlpkit.plugins.backends.kernels.launching import Team
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 from nlpkit.plugins.backends.paddle_import import paddle
 
@@ -78,7 +77,7 @@ class PaddleBackend(CompiledBackend):
 
     def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
         super().__init__(device, precision, settings)
-        if self.device == "cpu" and self.precision != "fp32" and not self._team:
+        if self.device == "cpu" and self.precision != "fp32" and not self._has_kernels:
             if precision != "auto":
                 raise NlpkitError(
                     f"Paddle can't compute in {precision} on this CPU. "
@@ -115,9 +114,9 @@ class PaddleBackend(CompiledBackend):
             "threads": thread_count(),
         }
 
-    def _find_team(self) -> Team:
+    def _openmp(self) -> tuple[str, Callable[[], int]]:
         threads = thread_count()
-        return Team(str(Path(paddle.__file__).with_name("libs") / "libiomp5.so"), lambda: threads)
+        return str(Path(paddle.__file__).with_name("libs") / "libiomp5.so"), lambda: threads
 
     def _records_gradients(self) -> bool:
         return bool(paddle.is_grad_enabled())

@@ -20,7 +20,6 @@ from nlpkit.plugins.backends import torch_cpu, torch_gpu
 from nlpkit.plugins.backends.attention import Group, Padding
 from nlpkit.plugins.backends.compiled import CompiledBackend, CompiledSettings
 from nlpkit.plugins.backends.host import has_amx, has_bf16, keep_few_kernels
-from nlpkit.plugins.backends.kernels.launching import Team
 from nlpkit.plugins.backends.torch_training import CrossEntropy, TorchAdamW
 
 
@@ -42,7 +41,9 @@ class TorchBackend(CompiledBackend):
         super().__init__(device, precision, settings)
         keep_few_kernels()
         self._place = torch.device("cuda" if self.device == "gpu" else "cpu")
-        self._packs = self.device == "cpu" and not self._team and torch_cpu.can_pack(self._dtype)
+        self._packs = (
+            self.device == "cpu" and not self._has_kernels and torch_cpu.can_pack(self._dtype)
+        )
 
     def describe(self) -> dict[str, Any]:
         described = super().describe()
@@ -58,8 +59,8 @@ class TorchBackend(CompiledBackend):
         """oneDNN can use AMX, which the kernels don't."""
         return super()._gains_from_kernels() and not (self.precision == "bf16" and has_amx())
 
-    def _find_team(self) -> Team:
-        return Team(torch._C.__file__, torch.get_num_threads)
+    def _openmp(self) -> tuple[str, Callable[[], int]]:
+        return torch._C.__file__, torch.get_num_threads
 
     def _records_gradients(self) -> bool:
         return bool(torch.is_grad_enabled())
@@ -168,7 +169,7 @@ class TorchBackend(CompiledBackend):
     def add_linear(
         self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, dropout: float
     ) -> Tensor:
-        if self._team or torch.is_grad_enabled():
+        if self._has_kernels or torch.is_grad_enabled():
             return super().add_linear(residual, x, weight, bias, dropout)
         y = self.linear(x, weight, bias)
         return y.to(torch.promote_types(y.dtype, residual.dtype)).add_(residual)

@@ -10,7 +10,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nlpkit.core.tokens import Array
-from nlpkit.plugins.backends.kernels.launching import Team, inlined, team_size, thread_number
+from nlpkit.plugins.backends.kernels.launching import (
+    inlined,
+    kernel,
+    most_threads,
+    team_size,
+    thread_number,
+)
 from nlpkit.plugins.backends.kernels.tiles import (
     LOG2_E,
     ROWS,
@@ -69,7 +75,6 @@ def new_stores(lanes: int, heads: int, slots: int, width: int, in_bf16: bool) ->
 
 
 def attend(
-    team: Team,
     in_bf16: bool,
     out: Array,
     queries: Array,
@@ -78,15 +83,14 @@ def attend(
     stores: list[Array] | None,
 ) -> None:
     """`memory` ends in its tokens' keys and values. With no stores, each thread gets its own."""
-    threads, width = team.size(), out.shape[1] // layout.heads
+    threads, width = most_threads(), out.shape[1] // layout.heads
     # The spare line keeps the rows from meeting in the CPU's cache.
     shape = threads * ROWS, round_up(max(layout.slot_count, width)) + 32
     left = np.zeros(shape, np.uint16 if in_bf16 else np.float32)
-    team.run(
-        *(_attend, "bf16" if in_bf16 else "fp32", threads, out, queries, memory),
-        *(stores or new_stores(threads, 1, layout.slot_count, width, in_bf16)),
-        *(stores is not None, left, left.view(np.float32), np.empty(shape, np.float32), layout),
-    )
+    kept = stores or new_stores(threads, 1, layout.slot_count, width, in_bf16)
+    scratch = left, left.view(np.float32), np.empty(shape, np.float32)
+    run = kernel(_attend, "bf16" if in_bf16 else "fp32")
+    run(threads, (out, queries, memory, *kept, stores is not None, *scratch, layout))
 
 
 def _attend(

@@ -5,6 +5,7 @@ Numba's `prange` would start threads of its own, which compete with the framewor
 
 import ctypes
 import hashlib
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -15,6 +16,7 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
 from nlpkit.plugins.backends.kernels.vectors import FEATURES
@@ -22,6 +24,7 @@ from nlpkit.plugins.backends.kernels.vectors import FEATURES
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SYMBOLS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 _workers: dict[str, Any] = {}
+_thread_counts: list[Callable[[], int]] = []
 
 barrier, thread_number, team_size = (
     types.ExternalFunction(f"nlpkit_{name}", result())
@@ -42,6 +45,38 @@ def my_share(count: int) -> range:
     )
 
 
+def use_threads_of(library: str, count: Callable[[], int]) -> None:
+    """`library` is a loaded one that links to a framework's OpenMP. The first framework's serve."""
+    if not _thread_counts:
+        runtime = ctypes.CDLL(library)
+        for name in _SYMBOLS:
+            binding.add_symbol(f"nlpkit_{name}", ctypes.cast(runtime[name], ctypes.c_void_p).value)
+        _thread_counts.append(count)
+
+
+def most_threads() -> int:
+    return _thread_counts[0]()
+
+
+class _StoredKernel(FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first load all of its own library, which takes a fifth of a start."""
+        load: Any = getattr(self, "_load_overload", super().load_overload)
+        found = load(signature, context)
+        if found is None:
+            _announce()
+        return found
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):  # a full disk
+            super().save_overload(signature, compiled)
+
+
+@cache
+def _announce() -> None:
+    logging.getLogger(__name__).info("Compiling kernels for this CPU. That is needed only once.")
+
+
 @cache
 def _version() -> str:
     """Numba notices a change only in the file of the function that it stores."""
@@ -49,26 +84,13 @@ def _version() -> str:
     return hashlib.sha256(sources + str(sorted(FEATURES)).encode()).hexdigest()[:12]
 
 
-class Team:
-    """The threads of one framework. `library` is a loaded one that links to its OpenMP."""
+@cache
+def kernel(worker: Callable[..., None], variant: str = "") -> Any:
+    """A function of (threads, arguments) that calls `worker(*arguments)` on each thread.
 
-    def __init__(self, library: str, size: Callable[[], int]) -> None:
-        runtime = ctypes.CDLL(library)
-        self._addresses = [ctypes.cast(runtime[name], ctypes.c_void_p).value for name in _SYMBOLS]
-        self._launchers: dict[tuple[Any, str], Any] = {}
-        self.size = size
-
-    def run(self, worker: Callable[..., None], variant: str, threads: int, *arguments: Any) -> None:
-        """Call `worker(*arguments)` on each thread. `variant` names the arguments' types."""
-        if (worker, variant) not in self._launchers:
-            for name, address in zip(_SYMBOLS, self._addresses, strict=True):
-                binding.add_symbol(f"nlpkit_{name}", address)
-            self._launchers[worker, variant] = _launcher(worker, variant)
-        self._launchers[worker, variant](threads, arguments)
-
-
-def _launcher(worker: Callable[..., None], variant: str) -> Any:
-    # A file for each variant, as processes that add to one at once can mix their entries up.
+    `variant` names the arguments' types. Each gets its own file, as processes that add to one at
+    the same time can mix their entries up.
+    """
     name = f"{worker.__name__}_{variant}_{_version()}"
     _workers[name] = inlined(worker)
 
@@ -76,9 +98,9 @@ def _launcher(worker: Callable[..., None], variant: str) -> Any:
         _fork(name, threads, arguments)
 
     launch.__qualname__ = name
-    launcher = numba.njit(nogil=True, **_OPTIONS | {"_nrt": True})(launch)
+    launcher = numba.njit(nogil=True, **_OPTIONS)(launch)
     with suppress(RuntimeError):  # no folder can be written, so each process compiles
-        launcher.enable_caching()
+        launcher._cache = _StoredKernel(launch)
     return launcher
 
 

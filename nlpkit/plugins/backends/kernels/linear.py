@@ -6,9 +6,10 @@ import numpy as np
 
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends.kernels.launching import (
-    Team,
     barrier,
     inlined,
+    kernel,
+    most_threads,
     my_share,
     thread_number,
 )
@@ -53,16 +54,16 @@ class Linear:
     depend on its batch.
     """
 
-    def __init__(self, team: Team, precision: str, weight: Array, bias: Array | None) -> None:
-        self._team, self._precision, self._storage = team, precision, _STORAGE[precision]
+    def __init__(self, weight: Array, bias: Array | None, precision: str) -> None:
+        self._run, self._storage = kernel(_linear, precision), _STORAGE[precision]
         self.outputs, self._inputs = weight.shape
         self._terms = np.zeros((3, round_up(self.outputs)), np.float32)
         self._terms[_BIAS, : self.outputs] = 0 if bias is None else bias
         depth = -(-self._inputs * np.dtype(self._storage).itemsize // 4)
         self._panels = aligned((round_up(self.outputs) // LANES * depth, LANES), np.float32)
-        rows = np.empty((team.size(), LANES, round_up(self._inputs)), self._storage)
+        rows = np.empty((most_threads(), LANES, round_up(self._inputs)), self._storage)
         words = self._panels.view(np.int32), rows.view(np.int32)
-        team.run(_pack, precision, len(rows), *words, rows, weight, self._terms)
+        kernel(_pack, precision)(len(rows), (*words, rows, weight, self._terms))
 
     def __call__(
         self, out: Array, x: Array, activation: str | None, residual: Array | None
@@ -70,13 +71,10 @@ class Linear:
         if x.shape[1] != self._inputs or (residual is not None and residual.shape != out.shape):
             raise ValueError(f"{x.shape} doesn't fit a weight of {self.outputs, self._inputs}")
         count = min(round_up(len(x), ROWS), _BLOCK)
-        self._team.run(
-            *(_linear, self._precision, self._team.size(), out, x),
-            np.empty((count, round_up(self._inputs)), self._storage),
-            np.empty((count, 2), np.float32),
-            *(self._panels, self._terms, _ACTIVATIONS[activation]),
-            _NO_RESIDUAL if residual is None else residual,
-        )
+        left = np.empty((count, round_up(self._inputs)), self._storage)
+        inputs = x, left, np.empty((count, 2), np.float32), self._panels, self._terms
+        added = _NO_RESIDUAL if residual is None else residual
+        self._run(most_threads(), (out, *inputs, _ACTIVATIONS[activation], added))
 
 
 @inlined

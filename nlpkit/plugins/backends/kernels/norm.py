@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nlpkit.core.tokens import Array
-from nlpkit.plugins.backends.kernels.launching import Team, my_share
+from nlpkit.plugins.backends.kernels.launching import kernel, most_threads, my_share
 from nlpkit.plugins.backends.kernels.vectors import (
     LANES,
     full,
@@ -20,14 +20,14 @@ from nlpkit.plugins.backends.kernels.vectors import (
 class Norm:
     """With no bias, it doesn't centre."""
 
-    def __init__(self, team: Team, weight: Array, bias: Array | None) -> None:
-        self._team, self._centres = team, bias is not None
+    def __init__(self, weight: Array, bias: Array | None) -> None:
+        self._centres = bias is not None
         self._terms = np.stack([weight, np.zeros_like(weight) if bias is None else bias])
 
     def __call__(self, out: Array, x: Array, eps: float) -> None:
         if x.shape[1:] != self._terms.shape[1:]:
             raise ValueError(f"{x.shape} doesn't fit a weight of {self._terms.shape[1:]}")
-        self._team.run(_norm, "", self._team.size(), out, x, self._terms, self._centres, float(eps))
+        kernel(_norm)(most_threads(), (out, x, self._terms, self._centres, float(eps)))
 
 
 def _norm(out: Array, x: Array, terms: Array, centres: bool, eps: float) -> None:

@@ -9,7 +9,6 @@ from nlpkit.core.backend import Backend, Heads
 from nlpkit.core.tokens import Array, Tokens, grid
 from nlpkit.plugins.backends.cache import LaneCache
 from nlpkit.plugins.backends.kernels.attention import Layout, attend, new_stores
-from nlpkit.plugins.backends.kernels.launching import Team
 from nlpkit.plugins.backends.kernels.tiles import LOG2_E, aligned
 from nlpkit.plugins.backends.kernels.vectors import LANES
 
@@ -44,9 +43,7 @@ class Plan:
     cache: KernelCache | None
     names: tuple[str, str]
 
-    def attend(
-        self, team: Team, in_bf16: bool, layer: int, out: Array, queries: Array, memory: Array
-    ) -> None:
+    def attend(self, in_bf16: bool, layer: int, out: Array, queries: Array, memory: Array) -> None:
         layout, stores = self.layout, None
         if self.cache:
             known, keys = self.cache.stores, [(layer, name) for name in self.names]
@@ -55,7 +52,7 @@ class Plan:
                 made = new_stores(*shape, out.shape[1] // layout.heads, in_bf16)
                 known.update(zip(keys, made, strict=True))
             stores = [known[key] for key in keys]
-        attend(team, in_bf16, out, queries, memory, layout, stores)
+        attend(in_bf16, out, queries, memory, layout, stores)
 
 
 def plan_attention(ops: Backend, tokens: Tokens, heads: Heads, cache: KernelCache | None) -> Plan:
