@@ -42,9 +42,9 @@ def predict(case):
 def generate(case):
     rules = {"min_length": case["out"], "no_repeat_ngram": 0, "prefix": ""}
     lengths = {"max_length": case["most_in"], "max_target_length": case["out"]}
-    decoder = (
-        {"decoder": "beam", "beams": case["beams"]} if case["beams"] > 1 else {"decoder": "greedy"}
-    )
+    decoder = {"decoder": "lookahead" if case.get("ahead") else "greedy"}
+    if case["beams"] > 1:
+        decoder = {"decoder": "beam", "beams": case["beams"]}
     model = load(case, task="pegasus", **rules, **lengths, **decoder)
     model.task.tokenizer.decode = list
     return turns(case, model, model.predict)

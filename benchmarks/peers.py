@@ -166,7 +166,7 @@ def ctranslate2_embed(case):
 
 def generating_turn(case, compute):
     """64 rows a batch, counting beams."""
-    size = case["batch"] * (4 if case["beams"] == 1 or case["device"] == "gpu" else 1)
+    size = 1 if case["singly"] else 64 if case["beams"] == 1 or case["device"] == "gpu" else 16
     return lambda warming: by_length(case["sources"][: 2 if warming else None], size, compute)
 
 

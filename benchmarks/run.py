@@ -77,9 +77,8 @@ def agreement(found, expected):
     if isinstance(found, float):
         return f"first loss {found:.3f}"
     if isinstance(found, np.ndarray):
-        a, b = (
-            v / np.linalg.norm(v, axis=1, keepdims=True) for v in (found, expected[: len(found)])
-        )
+        both = found[: len(expected)], expected[: len(found)]
+        a, b = (v / np.linalg.norm(v, axis=1, keepdims=True) for v in both)
         return f"cosine {(a * b).sum(axis=1).mean():.4f}"
     shared = sum(map(Prefix.similarity, found, expected))
     return f"{shared / sum(map(len, expected[: len(found)])):.0%} before a difference"

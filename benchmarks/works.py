@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,34 +60,69 @@ def embedding_case(texts):
     return {"model": str(folder), "texts": texts}, BERT_OPERATIONS * np.mean(lengths)
 
 
+def whole_command(scratch, texts, *words):
+    """Timed from the process's start, and so against peers that are spared theirs."""
+    path = Path(tempfile.mkdtemp(dir=scratch)) / "texts.txt"
+    path.write_text("".join(f"{text}\n" for text in texts), "utf-8")
+    output = path.with_suffix(".npy" if words[0] == "embed" else ".jsonl")
+    command = [sys.executable, "-m", "nlpkit", *words, "--input", path, "--output", output]
+    return "ours.command", {"command": command}
+
+
+def questions(count):
+    pairs = rows("lcqmc/dev.txt", "sentence-transformer")
+    return list(dict.fromkeys(row[column] for column in (0, 1) for row in pairs))[:count]
+
+
 def embed(arguments, scratch, int8=False):
-    questions = distinct("lcqmc/dev.txt", "sentence-transformer", 10_000)
     sets = {
-        "1,000 questions": questions[:1000],
+        "1,000 questions": questions(1000),
         "40 abstracts": distinct("csl/titles_a.tsv", "pegasus", 40),
-        "1 question at a time": questions[:60],
+        "1 question at a time": questions(200),
+        "10,000 questions": questions(10_000),
     }
-    if arguments.device == "gpu":
-        sets["8,000 questions"] = questions[:8000]
+    on_cpu, precision = arguments.device == "cpu", "int8" if int8 else "auto"
     for title, texts in sets.items():
         case, operations = embedding_case(texts)
-        case["singly"] = "at a time" in title
-        contenders = {"nlpkit fp32": ("ours.embed", {"precision": "fp32"})}
+        case["singly"], is_large = "at a time" in title, len(texts) > 1000
+        contenders = {
+            "nlpkit fp32": ("ours.embed", {"precision": "fp32", "texts": texts[:1000]}),
+            "nlpkit": ("ours.embed", {"precision": precision}),
+            "nlpkit on paddle": ("ours.embed", {"precision": precision, "backend": "paddle"}),
+        }
+        if is_large:
+            flags = "--precision", precision, "--device", arguments.device
+            contenders["nlpkit embed"] = whole_command(scratch, texts, "embed", BERT, *flags)
         if int8:
-            contenders["nlpkit int8"] = "ours.embed", {"precision": "int8"}
             contenders["CTranslate2 int8"] = "peers.ctranslate2_embed", {}
         else:
-            contenders["nlpkit"] = "ours.embed", {}
             contenders["sentence-transformers"] = "peers.sentence_transformers_embed", {}
-            if arguments.device == "cpu":
-                contenders["OpenVINO"] = "peers.openvino_embed", {}
-                contenders["ONNX Runtime"] = "peers.onnxruntime_embed", {}
+            if not on_cpu:
+                flex = {"settings": {"flex_attention": True}}
+                contenders["nlpkit, flex attention"] = "ours.embed", flex
             else:
-                contenders["nlpkit, flex attention"] = (
-                    "ours.embed",
-                    {"settings": {"flex_attention": True}},
-                )
-        yield f"Embed {title}", Work(case, contenders, operations)
+                contenders["OpenVINO"] = "peers.openvino_embed", {}
+            if on_cpu and not is_large:  # it has no bf16, and would take minutes
+                contenders["ONNX Runtime"] = "peers.onnxruntime_embed", {}
+        yield f"Embed {title}" + ", in int8" * int8, Work(case, contenders, operations)
+
+
+def avx2(arguments, scratch):
+    """With bf16 and AVX-512 switched off, our kernels against torch's own."""
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+    older |= {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
+    contenders = {
+        "nlpkit": ("ours.embed", {}),
+        "kernels=false": ("ours.embed", {"settings": {"kernels": False}}),
+    }
+    for title, texts in (
+        ("300 questions", questions(300)),
+        ("10 abstracts", distinct("csl/titles_a.tsv", "pegasus", 10)),
+        ("1 question at a time", questions(60)),
+    ):
+        case = embedding_case(texts)[0] | {"environment": older, "singly": "at a time" in title}
+        if arguments.device == "cpu":
+            yield f"Embed {title}, with AVX2 alone", Work(case, contenders)
 
 
 def embed_int8(arguments, scratch):
@@ -109,23 +145,31 @@ def generate(arguments, scratch, name, folder, texts, most_in, out):
     tokenizer, config = ours.tokenizer(folder), json.loads((folder / "config.json").read_text())
     sources = [[*ids[: most_in - 1], tokenizer.special["end"]] for ids in tokenizer.encode(texts)]
     width, layers = config["d_model"], config.get("num_layers") or config["encoder_layers"]
-    for beams in (1, 4):
-        case = {"model": str(folder), "texts": texts, "sources": sources, "beams": beams}
-        case |= {"most_in": most_in, "out": out, "batch": 16}
+    for beams, count in ((1, len(texts)), (4, len(texts)), (1, 8)):
+        case = {"model": str(folder), "texts": texts[:count], "sources": sources[:count]}
+        case |= {"most_in": most_in, "out": out, "beams": beams, "singly": count < len(texts)}
         contenders = {
             "nlpkit fp32": ("ours.generate", {"precision": "fp32", "texts": texts[:8]}),
             "nlpkit": ("ours.generate", {}),
+            "nlpkit on paddle": ("ours.generate", {"backend": "paddle"}),
             "transformers": ("peers.transformers_generate", {}),
         }
         if arguments.device == "cpu":
             contenders["nlpkit int8"] = "ours.generate", {"precision": "int8"}
             contenders["CTranslate2 int8"] = "peers.ctranslate2_generate", {}
         else:
-            contenders["nlpkit, CUDA graphs"] = "ours.generate", {"settings": {"cuda_graphs": True}}
+            graphs = {"settings": {"cuda_graphs": True}}
+            contenders["nlpkit, CUDA graphs"] = "ours.generate", graphs
+            if beams == 1:
+                contenders["nlpkit, graphs and lookahead"] = (
+                    "ours.generate",
+                    graphs | {"ahead": True},
+                )
         weights = 14 * layers * width**2
-        operations = 2 * weights * np.mean(list(map(len, sources)))
+        operations = 2 * weights * np.mean(list(map(len, case["sources"])))
         operations += 2 * beams * out * (weights + width * config["vocab_size"])
-        title = f"{name}, {len(texts)} texts, {out} tokens out, {beams} beam{'s' * (beams > 1)}"
+        size = "1 text at a time" if case["singly"] else f"{count} texts"
+        title = f"{name}, {size}, {out} tokens out, {beams} beam{'s' * (beams > 1)}"
         yield title, Work(case, contenders, operations)
 
 
@@ -154,6 +198,10 @@ def restore(arguments, scratch):
         "nlpkit fp32": ("ours.predict", {"precision": "fp32", "texts": texts[:48]}),
         "nlpkit": ("ours.predict", {}),
         "nlpkit, greedy": ("ours.predict", {"settings": {"decoder": "greedy"}}),
+        "nlpkit on paddle": ("ours.predict", {"backend": "paddle"}),
+        "nlpkit predict": whole_command(
+            scratch, texts, "predict", arguments.sms_run, "--device", arguments.device
+        ),
         "the uncached recipe": (
             "peers.uncached_unilm",
             {"model": str(find_model(BERT)), "texts": pairs},
@@ -162,11 +210,12 @@ def restore(arguments, scratch):
     yield "Restore 256 messages", Work(case, contenders)
     contenders = {
         "nlpkit": ("ours.predict", {}),
+        "nlpkit on paddle": ("ours.predict", {"backend": "paddle"}),
         "our cached greedy": ("ours.predict", {"settings": {"decoder": "greedy"}}),
     }
     yield (
         "Restore 1 message at a time",
-        Work(case | {"texts": texts[:16], "singly": True}, contenders),
+        Work(case | {"texts": texts[:48], "singly": True}, contenders),
     )
 
 
@@ -214,7 +263,7 @@ def paddle(arguments, scratch):
         "nlpkit's MKL setting in PaddleNLP": ("peers.paddlenlp_train", tuned),
     }
     yield "Train unilm-sms on paddle, in examples", Work(case, contenders, operations)
-    case, operations = embedding_case(distinct("lcqmc/dev.txt", "sentence-transformer", 256))
+    case, operations = embedding_case(questions(256))
     case["sources"] = [
         [101, *ids, 102] for ids in ours.tokenizer(case["model"]).encode(case["texts"])
     ]
@@ -257,5 +306,5 @@ def start(arguments, scratch):
 
 WORKS = {
     work.__name__.replace("_", "-"): work
-    for work in (train, embed, embed_int8, t5, pegasus, restore, paddle, start)
+    for work in (train, embed, embed_int8, avx2, t5, pegasus, restore, paddle, start)
 }

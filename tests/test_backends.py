@@ -210,13 +210,14 @@ def test_padding_in_groups_changes_nothing(backend_name, device, tiny_bert):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("model_type", ["bert", "t5", "gpt2"])
-@pytest.mark.parametrize("decoder", ["greedy", "beam"])
+@pytest.mark.parametrize("decoder", ["greedy", "lookahead", "beam"])
 def test_flex_attention_and_graphs_change_nothing(
     model_type, decoder, device, tmp_path, monkeypatch
 ):
     """On a CPU, a recording is the step itself, tied to the tensors that it first saw."""
     backend, recordings = make_backend("torch", device, kernels=False), []
     settings = {"decoder": decoder, "min_length": 9, "max_target_length": 20}
+    settings |= {"copy": False} if decoder == "lookahead" else {}
     task = make_task("ernie-gen", tiny_for(tmp_path, model_type, ROWS), backend, **settings)
 
     def results():

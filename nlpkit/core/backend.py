@@ -142,7 +142,7 @@ class Backend(ABC):
         """`groups` pairs parameters with their weight decay. A `clip` of 0 never clips."""
 
     @abstractmethod
-    def take(self, table: Tensor, rows: Array) -> Tensor:
+    def take(self, table: Tensor, rows: Array | Tensor) -> Tensor:
         """`table[rows]` of a matrix, for `rows` of any shape."""
 
     @abstractmethod
@@ -232,6 +232,10 @@ class Backend(ABC):
 
     @abstractmethod
     def max(self, x: Tensor, axis: int = -1) -> Tensor: ...
+
+    def argmax(self, x: Tensor) -> Tensor:
+        """Each row's best column, on the device."""
+        return self.tensor(self.top_k(x, 1)[1][:, 0])
 
     @abstractmethod
     def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:

@@ -20,13 +20,15 @@ class Step(ABC):
     banned_ids: Sequence[int] = ()
     prompts: Sequence[Sequence[int]] = ()
     """For each source, ids that come before its output, which repetition rules count too."""
+    takes_tensors = False
+    """Whether `advance` takes tokens that are still on the device, and `rewind` spans several."""
 
     @abstractmethod
     def start(self) -> Tensor:
         """Scores for the first token: [rows, vocabulary]."""
 
     @abstractmethod
-    def advance(self, tokens: Array) -> Tensor:
+    def advance(self, tokens: Array | Tensor) -> Tensor:
         """Append [rows, n] tokens, and give the scores after each: [rows * n, vocabulary]."""
 
     @abstractmethod

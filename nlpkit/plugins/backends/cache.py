@@ -25,7 +25,7 @@ class LaneCache(Cache):
         """[lanes, capacity]: the position of the token in each slot."""
         self.memory_mask: Tensor = None
         self.recording: Any = None
-        """A backend's own, of a step that uses these stores."""
+        """A backend's own, of the steps that use these stores."""
         self.stores: dict[tuple[int, str], Tensor] = {}
         self._slots = np.zeros((rows, 0), dtype=np.int64)
         self._backend = backend

@@ -129,6 +129,13 @@ class CompiledBackend(EagerBackend):
         norm(self._view(out), rows, eps)
         return out
 
+    def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
+        if k > 1 or not self._uses_kernels:
+            return super().top_k(x, k)
+        scores = self._view(x)  # NumPy's argmax is vectorised, and the frameworks' isn't
+        best = scores.argmax(axis=1, keepdims=True)
+        return np.take_along_axis(scores, best, axis=1), best
+
     def cache(self, rows: int) -> Cache:
         return plans.KernelCache(self, rows) if self._uses_kernels else super().cache(rows)
 

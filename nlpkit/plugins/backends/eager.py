@@ -171,6 +171,12 @@ class EagerBackend(PlannedAttention):
             x = self._recomputed(partial(seeded, layer, self.draw_seed()), x)
         return x
 
+    def argmax(self, x: Tensor) -> Tensor:
+        return x.argmax(-1)
+
+    def _indices(self, rows: Array | Tensor) -> Tensor:
+        return self.tensor(rows) if isinstance(rows, np.ndarray) else rows
+
     def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
         rows, width = x.shape
         block = _block_size(width) if self.device == "cpu" else 0

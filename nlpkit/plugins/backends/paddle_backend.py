@@ -177,8 +177,8 @@ class PaddleBackend(CompiledBackend):
     def optimizer(self, groups: Sequence[tuple[list[Tensor], float]], clip: float) -> Optimizer:
         return PaddleAdamW(self, groups, clip)
 
-    def take(self, table: Tensor, rows: Array) -> Tensor:
-        return functional.embedding(self.tensor(rows), table)
+    def take(self, table: Tensor, rows: Array | Tensor) -> Tensor:
+        return functional.embedding(self._indices(rows), table)
 
     def put(self, table: Tensor, rows: Array, values: Tensor, add: bool = False) -> Tensor:
         if add:

@@ -123,7 +123,9 @@ class TorchBackend(CompiledBackend):
         torch.distributed.all_reduce(x)
 
     def tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self._place)
+        on_host = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        # CUDA has read the array when this returns. Blocking would also wait for its kernels.
+        return on_host.to(self._place, non_blocking=True)
 
     def parameter(self, array: Array) -> Tensor:
         return torch.tensor(array, device=self._place, requires_grad=True)
@@ -139,8 +141,8 @@ class TorchBackend(CompiledBackend):
     def optimizer(self, groups: Sequence[tuple[list[Tensor], float]], clip: float) -> Optimizer:
         return TorchAdamW(self, groups, clip)
 
-    def take(self, table: Tensor, rows: Array) -> Tensor:
-        return table.index_select(0, self.tensor(rows.ravel())).view(*rows.shape, table.shape[1])
+    def take(self, table: Tensor, rows: Array | Tensor) -> Tensor:
+        return table.index_select(0, self._indices(rows.ravel())).view(*rows.shape, table.shape[1])
 
     def put(self, table: Tensor, rows: Array, values: Tensor, add: bool = False) -> Tensor:
         write = table.index_add_ if add else table.index_copy_

@@ -1,5 +1,6 @@
 """Two fast paths for torch on a GPU: flex attention, and CUDA graphs for the decoding step."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -73,7 +74,6 @@ def record(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
 
 @dataclass
 class _Captured:
-    shape: tuple[Any, ...] = ()
     steps: int = 0
     inputs: Sequence[Tensor] = ()
     replay: Callable[[], Tensor] | None = None
@@ -89,11 +89,11 @@ def captured(step: Callable[[], Tensor], x: Tensor, groups: Sequence[Group]) -> 
     shape = (
         *(None if tensor is None else tensor.shape for tensor in inputs),
         *(group.padding.shape for group in groups),
-        *((store.data_ptr(), store.shape) for store in cache.stores.values()),
     )
-    known = cache.recording
-    if known is None or known.shape != shape:
-        known = cache.recording = _Captured(shape)
+    stores = [(store.data_ptr(), store.shape) for store in cache.stores.values()]
+    if cache.recording is None or cache.recording[0] != stores:
+        cache.recording = stores, defaultdict(_Captured)
+    known: _Captured = cache.recording[1][shape]
     known.steps += 1
     if known.steps <= _STEPS_BEFORE_CAPTURE:
         return step()

@@ -1,5 +1,7 @@
 """Greedy decoding. A pass may also check drafted tokens, and keeps those it would have chosen."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from nlpkit.core.backend import Tensor
@@ -19,7 +21,7 @@ class Drafter:
 
 
 class Greedy(Decoder):
-    Settings = RuleSettings
+    Settings: ClassVar[type[RuleSettings]] = RuleSettings
 
     def drafter(self, step: Step) -> Drafter:
         return Drafter()

@@ -8,9 +8,11 @@ from nlpkit.plugins.decoders.greedy import Drafter, Greedy
 
 # What a pass costs before any token, in tokens: reading the weights, and starting each operation.
 _FIXED_COST = {"cpu": 40, "gpu": 2000}
-# Few, as a backend makes its kernels again for each new shape.
-_DRAFT_LENGTHS = np.array([0, 1, 2, 3, 7, 15, 23])
+# Few, as a framework prepares for each new shape. With the token before, they fill rows of six.
+_DRAFT_LENGTHS = np.array([0, 1, 2, 3, 5, 11, 17, 23])
 _LONGEST_MATCH = 4
+# Copied stretches come and go, so the chance that a drafted token is kept forgets quickly.
+_MEMORY, _REWRITING = 0.6, 0.8
 
 
 class SourceDrafter(Drafter):
@@ -26,7 +28,7 @@ class SourceDrafter(Drafter):
         self._cursors = [(0, 0) for _ in step.sources]
         """An output's length, and where in the source it had then got to."""
         self._guesses: list[list[int]] = [[] for _ in step.sources]
-        self._hits, self._tries = 9.0, 10.0
+        self._hits, self._tries = 4.5, 5.0
         self._unchecked: Array | None = None
 
     def draft(self, outputs: list[Array], owners: Array) -> Array:
@@ -48,7 +50,11 @@ class SourceDrafter(Drafter):
         return drafts[:, : _DRAFT_LENGTHS[np.searchsorted(_DRAFT_LENGTHS, longest)]]
 
     def _best_length(self, rows: int) -> int:
-        gains = np.cumsum((self._hits / self._tries) ** np.arange(_DRAFT_LENGTHS[-1] + 1))
+        chance = self._hits / self._tries
+        if chance > _REWRITING:
+            # Tokens past a rejection improve the next draft, which saves a pass if rows are few.
+            chance **= 1 - 0.7 / rows
+        gains = np.cumsum(chance ** np.arange(_DRAFT_LENGTHS[-1] + 1))
         costs = _FIXED_COST[self._step.backend.device] + rows * (_DRAFT_LENGTHS + 1)
         return int(_DRAFT_LENGTHS[(gains[_DRAFT_LENGTHS] / costs).argmax()])
 
@@ -66,7 +72,7 @@ class SourceDrafter(Drafter):
         if self._unchecked is not None:
             tries = len(self._unchecked)
             hits = (picks[:tries, 0] == self._unchecked).sum()
-        self._hits, self._tries = 0.95 * self._hits + hits, 0.95 * self._tries + tries
+        self._hits, self._tries = _MEMORY * self._hits + hits, _MEMORY * self._tries + tries
         # Where the source has a token to drop, the model chooses the next one twice.
         again = (picks[:, 1:] == picks[:, :-1]) & (picks[:, :-1] != drafts)
         for row, owner in enumerate(owners.tolist()):

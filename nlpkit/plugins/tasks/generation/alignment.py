@@ -50,7 +50,14 @@ class Alignment:
             trail.append(trail[-1].after(column))
         return trail
 
-    def select(self, rows: Array) -> Self:
+    @classmethod
+    def interleave(cls, trail: Sequence[Self]) -> Self:
+        """A row for each of the trail's steps, for one source after another."""
+        sources = trail[0].sources.repeat(len(trail), axis=0)
+        runs = np.hstack([step.runs for step in trail]).reshape(sources.shape)
+        return cls(sources, runs, np.hstack([step.costs for step in trail]).reshape(sources.shape))
+
+    def select(self, rows: Array | slice) -> Self:
         return type(self)(self.sources[rows], self.runs[rows], self.costs[rows])
 
     def features(self) -> tuple[Array, Array]:

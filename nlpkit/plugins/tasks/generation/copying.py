@@ -68,10 +68,9 @@ class Pointer:
 
         Of those rows * n, `kept` are real, and `states` has one for each.
         """
-        ops, longest = self._ops, trail[0].sources.shape[1]
-        features = np.stack([alignment.features() for alignment in trail], axis=2)
-        runs, offsets = features.reshape(2, -1, longest)[:, kept]
-        ids = trail[0].sources.repeat(len(trail), axis=0)[kept]
+        ops = self._ops
+        real = Alignment.interleave(trail).select(kept)
+        ids, (runs, offsets) = real.sources, real.features()
         offsets += _FIRST_OFFSET_CLASS
         offsets[:, 0] = _START_CLASS
         first_cells = np.arange(len(ids))[:, None] * _CLASSES

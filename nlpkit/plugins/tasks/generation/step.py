@@ -33,6 +33,8 @@ class CachedStep(Step):
         self.limits = limits
         self.end_id = end_id
         self.banned_ids = banned_ids
+        # The pointer's alignment, and a bridge, read the tokens on the host.
+        self.takes_tensors = pointer is None and backbone.backend_name is None
         self._backbone = backbone
         self._layout = layout
         self._pointer = pointer
@@ -52,9 +54,14 @@ class CachedStep(Step):
             states = ops.take(states, predicting)
         return self._scores(states, self._trail)
 
-    def advance(self, tokens: Array) -> Tensor:
-        rows, n = tokens.shape
-        fed = self._layout.continuation(tokens.tolist(), self._cache.lengths)
+    def advance(self, tokens: Array | Tensor) -> Tensor:
+        (rows, n), ops = tokens.shape, self.backend
+        on_host = isinstance(tokens, np.ndarray)
+        ids = tokens.tolist() if on_host else [[0] * n] * rows
+        fed = self._layout.continuation(ids, self._cache.lengths)
+        if not on_host:
+            queries = ops.tensor(fed.ids.reshape(rows, -1)[:, n:])
+            fed = replace(fed, ids=ops.concat([tokens, queries], axis=1).reshape([-1]))
         # A draft may run past the last position.
         fed = replace(fed, positions=np.minimum(fed.positions, self._backbone.max_positions - 1))
         predicting = last_tokens(fed, np.full(rows, n)) if self._layout.flows > 1 else None
@@ -79,10 +86,9 @@ class CachedStep(Step):
     def rewind(self, counts: Array) -> None:
         self._cache.lengths = self._cache.lengths - counts
         if self._pointer:
-            then = (-1 - counts, np.arange(len(counts)))
-            runs = np.stack([alignment.runs for alignment in self._trail])[then]
-            costs = np.stack([alignment.costs for alignment in self._trail])[then]
-            self._trail = [replace(self._trail[-1], runs=runs, costs=costs)]
+            steps = len(self._trail)
+            then = np.arange(1, len(counts) + 1) * steps - 1 - counts
+            self._trail = [Alignment.interleave(self._trail).select(then)]
 
     def _scores(self, states: Tensor, trail: list[Alignment]) -> Tensor:
         if not self._pointer:
