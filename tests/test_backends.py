@@ -227,8 +227,10 @@ def test_flex_attention_and_graphs_change_nothing(
     loss, outputs = results()
     from nlpkit.plugins.backends import torch_gpu
 
-    record = torch_gpu.record if device == "gpu" else lambda step: step
-    monkeypatch.setattr(torch_gpu, "record", lambda step: recordings.append(step) or record(step))
+    record = torch_gpu.record if device == "gpu" else lambda step, pool: step
+    monkeypatch.setattr(
+        torch_gpu, "record", lambda *given: recordings.append(given) or record(*given)
+    )
     backend.device, backend.settings.flex_attention, backend.settings.cuda_graphs = (
         "gpu",
         True,
@@ -248,3 +250,10 @@ def test_the_fused_losses_have_the_gradients_of_their_formulas(backend):
     np.testing.assert_allclose(backend.numpy(uniform), -log_softmax(x).mean(1), rtol=1e-5)
     expected = 0.9 * np.exp(log_softmax(x)) - 0.7 * np.eye(9)[labels] - 0.2 / 9
     np.testing.assert_allclose(backend.numpy(logits.grad), expected, atol=1e-5)
+
+
+def test_making_tensors_leaks_nothing(backend_name):
+    backend, ids = make_backend(backend_name), np.arange(3)
+    before = sys.getallocatedblocks()
+    assert all(backend.numpy(backend.tensor(ids))[2] == 2 for _ in range(5000))
+    assert sys.getallocatedblocks() - before < 1000

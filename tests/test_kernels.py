@@ -1,6 +1,9 @@
 """The CPU kernels, against NumPy in float64 and against the frameworks' own operations."""
 
 import math
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -144,6 +147,49 @@ def test_a_shape_that_doesnt_fit_is_refused(backend_name):
             ops.linear(x, weight)
         with pytest.raises(ValueError, match="doesn't fit"):
             ops.layer_norm(x, scales, None, 0)
+        for length, heads in ((3, 1), (2, 2)):
+            plan = ops.plan_attention(Tokens.bidirectional([[0] * length]), Heads(heads, 1))
+            with pytest.raises(ValueError, match="don't fit"):
+                ops.attention(x, plan, 0)
+
+
+def test_a_nan_shows_in_its_own_rows_and_no_others(ops):
+    tokens = Tokens.bidirectional([[0] * length for length in (4, 3, 3, 3)])
+    qkv = np.ones((13, 12), "f4")
+    qkv[3, -1] = np.nan
+    with ops.inference():
+        x = ops.attention(ops.tensor(qkv), ops.plan_attention(tokens, Heads(1, 1)), 0)
+        y = ops.numpy(ops.linear(x, ops.tensor(np.ones((1, 4), "f4"))))
+    assert np.isnan(y[:, 0]).tolist() == [True] * 4 + [False] * 9
+
+
+def test_kernels_are_stored_load_alone_and_are_made_again_if_damaged(backend_name, tmp_path):
+    """Loading without Numba's library uses a private method. This fails if that changes."""
+    code = f"""
+import logging, os, signal, sys, numpy as np
+from nlpkit.core.registry import registry
+logging.basicConfig(level="INFO", stream=sys.stdout, format="%(message).9s")
+ops = registry().load("backend", {backend_name!r})("cpu", "fp32")
+def norm():
+    with ops.inference():
+        x, weight = ops.tensor(np.full((9, 1), -3, "f4")), ops.tensor(np.ones(1, "f4"))
+        return ops.numpy(ops.layer_norm(x, weight, None, 0)).sum()
+print(norm(), "numba.np.arraymath" in sys.modules, flush=True)
+if not os.fork():
+    signal.alarm(60)
+    os._exit(int(norm() != -9))
+assert os.wait()[1] == 0
+"""
+
+    def printed():
+        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "2"}
+        return subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+
+    assert printed() == "Compiling\n-9.0 True\n"
+    [index] = tmp_path.rglob("*.nbi")
+    index.write_bytes(index.read_bytes()[:40])
+    assert printed() == "Compiling\n-9.0 True\n"
+    assert printed() == "-9.0 False\n"
 
 
 def test_int8_needs_the_kernels(backend_name):

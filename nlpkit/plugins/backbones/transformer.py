@@ -255,6 +255,8 @@ class Transformer(Backbone):
         return self.backend.dropout(x, self.dropout)
 
     def _heads(self, count: int) -> Heads:
+        if self.width % count:
+            raise NlpkitError(f"The model's config has {count} heads for a width of {self.width}.")
         return Heads(count, (self.width // count) ** -0.5)
 
     def logits(self, states: Tensor) -> Tensor:

@@ -144,7 +144,7 @@ class PlannedAttention(Backend):
             packed = np.flatnonzero(real)
         else:
             padded, packed = cache.arrange(lengths)
-            mask = cache.memory_mask = mask if memory else cache.memory_mask
+            mask = cache.memory_extent = mask if memory else cache.memory_extent
         padding = self._padding(padded, packed, heads.count, 1)
         return Group(padding, heads.scale, mask, cache, memory=memory)
 

@@ -23,7 +23,8 @@ class LaneCache(Cache):
         self.lanes = np.arange(rows)
         self.positions = np.zeros((rows, 0), dtype=np.int64)
         """[lanes, capacity]: the position of the token in each slot."""
-        self.memory_mask: Tensor = None
+        self.memory_extent: Tensor = None
+        """For each lane, how much of an encoder's memory is real, as a mask or a length."""
         self.recording: Any = None
         """A backend's own, of the steps that use these stores."""
         self.stores: dict[tuple[int, str], Tensor] = {}
@@ -75,22 +76,22 @@ class LaneCache(Cache):
             self.lanes, self.positions = lanes, self.positions[busy]
             for key, store in self.stores.items():
                 self.stores[key] = self._take_lanes(store, busy)
-            if self.memory_mask is not None:
-                self.memory_mask = self._take_lanes(self.memory_mask, busy)
+            if self.memory_extent is not None:
+                self.memory_extent = self._take_lanes(self.memory_extent, busy)
 
     def _take_lanes(self, store: Tensor, lanes: Array) -> Tensor:
         kept = self._backend.take(store.reshape([store.shape[0], -1]), lanes)
         return kept.reshape([len(lanes), *store.shape[1:]])
 
     def _grow(self, slots: int) -> None:
-        capacity = self.positions.shape[1]
-        self.positions = _widened(self.positions, capacity + slots)
-        self._slots = _widened(self._slots, capacity + slots)
         for key, store in self.stores.items():
             if not key[1].startswith("memory"):
-                self.stores[key] = self._with_room(store, capacity, slots)
+                self.stores[key] = self._with_room(store, slots)
+        capacity = self.positions.shape[1] + slots
+        self.positions = _widened(self.positions, capacity)
+        self._slots = _widened(self._slots, capacity)
 
-    def _with_room(self, store: Tensor, capacity: int, slots: int) -> Tensor:
+    def _with_room(self, store: Tensor, slots: int) -> Tensor:
         room = store.new_zeros([*store.shape[:2], slots, store.shape[3]])
         return self._backend.concat([store, room], axis=2)
 

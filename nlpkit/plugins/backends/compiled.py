@@ -57,7 +57,7 @@ class CompiledBackend(EagerBackend):
 
     @abstractmethod
     def _view(self, x: Tensor) -> Array:
-        """In float32 and C order, sharing the tensor's memory if it is so already."""
+        """In float32 and C order, and never a copy of what `_empty` gives."""
 
     @abstractmethod
     def _empty(self, rows: int, columns: int) -> Tensor: ...

@@ -59,11 +59,11 @@ class PaddleAdamW(ClippedAdamW):
 class _Memory:
     """A tensor's own, for NumPy. Paddle's `numpy` copies it."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, kind: str = "f4") -> None:
         self.tensor = tensor
         self.__array_interface__ = {
             "shape": tuple(tensor.shape),
-            "typestr": "f4",
+            "typestr": kind,
             "data": (tensor.data_ptr(), False),
         }
 
@@ -161,7 +161,13 @@ class PaddleBackend(CompiledBackend):
         paddle.distributed.all_reduce(x)
 
     def tensor(self, array: Array) -> Tensor:
-        return paddle.to_tensor(np.ascontiguousarray(array), place=self._place)
+        array = np.ascontiguousarray(array)
+        if self.device == "gpu" or not array.size:
+            return paddle.to_tensor(array, place=self._place)
+        # Each `to_tensor` leaks a hundred bytes, which adds up in a server.
+        tensor = paddle.empty(array.shape, array.dtype)
+        np.copyto(np.asarray(_Memory(tensor, array.dtype.str)), array)
+        return tensor
 
     def parameter(self, array: Array) -> Tensor:
         return paddle.nn.Parameter(self.tensor(array))

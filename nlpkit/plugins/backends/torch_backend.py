@@ -22,6 +22,10 @@ from nlpkit.plugins.backends.compiled import CompiledBackend, CompiledSettings
 from nlpkit.plugins.backends.host import has_amx, has_bf16, keep_few_kernels
 from nlpkit.plugins.backends.torch_training import CrossEntropy, TorchAdamW
 
+if hasattr(os, "register_at_fork"):
+    # A forked child would wait for ever for its parent's OpenMP threads.
+    os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+
 
 class TorchSettings(CompiledSettings):
     flex_attention: bool = Field(
@@ -171,7 +175,7 @@ class TorchBackend(CompiledBackend):
     def add_linear(
         self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, dropout: float
     ) -> Tensor:
-        if self._has_kernels or torch.is_grad_enabled():
+        if self._uses_kernels or torch.is_grad_enabled():
             return super().add_linear(residual, x, weight, bias, dropout)
         y = self.linear(x, weight, bias)
         return y.to(torch.promote_types(y.dtype, residual.dtype)).add_(residual)

@@ -1,5 +1,6 @@
 """Two fast paths for torch on a GPU: flex attention, and CUDA graphs for the decoding step."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from nlpkit.plugins.backends.attention import Group
 
 # Capturing costs more than a step, so a shape must first show that it lasts.
 _STEPS_BEFORE_CAPTURE = 2
+_capturing = threading.Lock()  # torch captures on one stream
 
 
 class FlexPlan:
@@ -59,10 +61,10 @@ def _flex(compiled: bool) -> tuple[Any, Any]:
     )
 
 
-def record(step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def record(step: Callable[[], Tensor], pool: Any) -> Callable[[], Tensor]:
     """A function that runs the step's kernels again, on whatever its tensors then hold."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with _capturing, torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
         output = step()
 
     def replay() -> Tensor:
@@ -92,13 +94,16 @@ def captured(step: Callable[[], Tensor], x: Tensor, groups: Sequence[Group]) -> 
     )
     stores = [(store.data_ptr(), store.shape) for store in cache.stores.values()]
     if cache.recording is None or cache.recording[0] != stores:
-        cache.recording = stores, defaultdict(_Captured)
-    known: _Captured = cache.recording[1][shape]
+        # The graphs can share their memory, as each one's output is copied before another runs.
+        pool = torch.cuda.graph_pool_handle() if x.is_cuda else None
+        cache.recording = stores, defaultdict(_Captured), pool
+    _, by_shape, pool = cache.recording
+    known: _Captured = by_shape[shape]
     known.steps += 1
     if known.steps <= _STEPS_BEFORE_CAPTURE:
         return step()
     if known.replay is None:
-        known.inputs, known.replay = inputs, record(step)
+        known.inputs, known.replay = inputs, record(step, pool)
     for recorded, new in zip(known.inputs, inputs, strict=True):
         if recorded is not new:
             recorded.copy_(new)

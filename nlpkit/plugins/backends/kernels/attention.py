@@ -43,10 +43,12 @@ _HIDDEN = -1e30
 
 
 class Layout(NamedTuple):
-    """A lane is a sequence, or the rows that share one in a cache."""
+    """A lane here is the cache's: a sequence, or the rows that share one. LANES is a vector's."""
 
     heads: int
     scale: float
+    token_counts: tuple[int, int]
+    """Of the queries and of the arrivals."""
     slot_count: int
     queries: Array
     """[lanes, longest]: the tokens that ask, then -1."""
@@ -84,6 +86,10 @@ def attend(
 ) -> None:
     """`memory` ends in its tokens' keys and values. With no stores, each thread gets its own."""
     threads, width = most_threads(), out.shape[1] // layout.heads
+    if out.shape[1] % layout.heads or (len(queries), len(memory)) != layout.token_counts:
+        raise ValueError(f"{queries.shape} and {memory.shape} don't fit the plan")
+    if len(memory) and memory.shape[1] < 2 * out.shape[1]:
+        raise ValueError(f"{memory.shape} doesn't fit queries of {out.shape}")
     # The spare line keeps the rows from meeting in the CPU's cache.
     shape = threads * ROWS, round_up(max(layout.slot_count, width)) + 32
     left = np.zeros(shape, np.uint16 if in_bf16 else np.float32)
@@ -115,6 +121,9 @@ def _attend(
         keys, values, length = all_keys[place], all_values[place], layout.lengths[lane]
         at = head * width
         key_at = memory.shape[1] - 2 * out.shape[1] + at
+        if not keeps and length % per_word:  # or the last task's NaN would stay in half a word
+            for j in range(0, width, LANES):
+                store(values, (length // per_word, j), LANES, full(0))
         for column in range(_count(layout.arrivals, lane)):
             token, slot = layout.arrivals[lane, column], layout.slots[lane, column]
             _fetch(left, mine, memory, token, key_at, width, 1.0)
@@ -164,8 +173,8 @@ def _write_value(
     for j in range(0, width, LANES):
         value = load(x, (token, at + j), width - j)
         if per_word == 2:
-            value = with_half(load(values, (slot >> 1, j), LANES), value, slot & 1)
-        store(values, (slot >> per_word - 1, j), LANES, value)
+            value = with_half(load(values, (slot // 2, j), LANES), value, slot % 2)
+        store(values, (slot // per_word, j), LANES, value)
         _prefetch_next_head(x, token, at + j, width)
 
 

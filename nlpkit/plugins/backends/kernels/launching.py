@@ -62,9 +62,14 @@ class _StoredKernel(FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
         """Numba would first load all of its own library, which takes a fifth of a start."""
         load: Any = getattr(self, "_load_overload", super().load_overload)
-        found = load(signature, context)
+        try:
+            found = load(signature, context)
+        except Exception:  # a damaged file can raise anything
+            found = None
+            with suppress(OSError):
+                self.flush()
         if found is None:
-            _announce()
+            _announce("That is needed only once.")
         return found
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
@@ -73,8 +78,8 @@ class _StoredKernel(FunctionCache):  # type: ignore[misc]
 
 
 @cache
-def _announce() -> None:
-    logging.getLogger(__name__).info("Compiling kernels for this CPU. That is needed only once.")
+def _announce(advice: str) -> None:
+    logging.getLogger(__name__).info("Compiling kernels for this CPU. %s", advice)
 
 
 @cache
@@ -99,13 +104,17 @@ def kernel(worker: Callable[..., None], variant: str = "") -> Any:
 
     launch.__qualname__ = name
     launcher = numba.njit(nogil=True, **_OPTIONS)(launch)
-    with suppress(RuntimeError):  # no folder can be written, so each process compiles
+    try:
         launcher._cache = _StoredKernel(launch)
+    except RuntimeError:
+        _announce("To keep them, set NUMBA_CACHE_DIR to a folder that can be written.")
     return launcher
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
 def _fork(_: Any, name: Any, threads: Any, arguments: Any) -> Any:
+    if not isinstance(name, types.Literal):
+        return None
     worker = _workers[name.literal_value]
     worker.compile(arguments.types)
     compiled = worker.overloads[arguments.types]

@@ -68,7 +68,7 @@ class Linear:
     def __call__(
         self, out: Array, x: Array, activation: str | None, residual: Array | None
     ) -> None:
-        if x.shape[1] != self._inputs or (residual is not None and residual.shape != out.shape):
+        if x.shape[1:] != (self._inputs,) or (residual is not None and residual.shape != out.shape):
             raise ValueError(f"{x.shape} doesn't fit a weight of {self.outputs, self._inputs}")
         count = min(round_up(len(x), ROWS), _BLOCK)
         left = np.empty((count, round_up(self._inputs)), self._storage)
@@ -79,11 +79,12 @@ class Linear:
 
 @inlined
 def _extremes(x: Array, row: int) -> tuple[float, float]:
-    low = high = full(0)
+    """Both are NaN if a value isn't finite, which the conversion to int8 would hide."""
+    low = high = faults = full(0)
     for j in range(0, x.shape[1], LANES):
         values = load(x, (row, j), x.shape[1] - j)
-        low, high = larger(low, 0 - values), larger(high, values)
-    return -highest(low), highest(high)
+        low, high, faults = larger(low, 0 - values), larger(high, values), faults + values * 0
+    return total(faults) - highest(low), total(faults) + highest(high)
 
 
 def _pack(panels: Array, words: Array, rows: Array, weight: Array, terms: Array) -> None:
@@ -152,7 +153,7 @@ def _convert(left: Array, ranges: Array, place: int, x: Array, row: int) -> None
     if left.itemsize == 1:
         low, high = _extremes(x, row)
         step = max(high - low, 1e-12) / 255
-        low = round(low / step) * step  # so that zero stays zero
+        low = np.rint(low / step) * step  # so that zero stays zero
         ranges[place, 0], ranges[place, 1] = low, step
     for j in range(0, x.shape[1], LANES):
         values = load(x, (row, j), x.shape[1] - j)

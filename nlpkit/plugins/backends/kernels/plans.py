@@ -15,7 +15,6 @@ from nlpkit.plugins.backends.kernels.vectors import LANES
 _SEES_ALL = np.empty((0, 0, 0), np.uint8)
 _NOTHING = np.empty((0, 0), np.int64)
 _NO_BIAS = np.empty((0, 0), np.float32), _NOTHING, _NOTHING
-_MEMORY_LENGTHS = (0, "memory lengths")
 
 
 class KernelCache(LaneCache):
@@ -30,8 +29,8 @@ class KernelCache(LaneCache):
         kept = aligned((len(lanes), *store.shape[1:]), store.dtype)
         return np.take(store, lanes, 0, kept, mode="clip")  # the default mode copies twice
 
-    def _with_room(self, store: Array, capacity: int, slots: int) -> Array:
-        lanes, heads, rows, width = store.shape
+    def _with_room(self, store: Array, slots: int) -> Array:
+        (lanes, heads, rows, width), capacity = store.shape, self.positions.shape[1]
         grown = aligned((lanes, heads, rows + rows * slots // capacity, width), store.dtype)
         grown[:, :, :rows], grown[:, :, rows:] = store, 0
         return grown
@@ -74,7 +73,8 @@ def plan_attention(ops: Backend, tokens: Tokens, heads: Heads, cache: KernelCach
         table = np.ascontiguousarray(ops.numpy(heads.bias)[buckets].T) * np.float32(LOG2_E)
         bias = table, -least - tokens.positions[cells], key_positions
     arrays = map(np.ascontiguousarray, (cells, cells, slots, lengths, sees.view(np.uint8), *bias))
-    layout = Layout(heads.count, float(heads.scale), key_positions.shape[1], *arrays)
+    counts = len(tokens.ids), len(tokens.ids)
+    layout = Layout(heads.count, float(heads.scale), counts, key_positions.shape[1], *arrays)
     return Plan(layout, cache, ("keys", "values"))
 
 
@@ -82,15 +82,17 @@ def plan_cross_attention(
     lengths: Array, memory_lengths: Array | None, heads: Heads, cache: KernelCache | None
 ) -> Plan:
     queries = _marked(*cache.arrange(lengths)) if cache else _in_order(lengths)[0]
-    known = cache.stores if cache else {}
     if memory_lengths is None:
-        arrivals = slots = np.empty((len(queries), 0), np.int64)
+        assert cache is not None
+        memory_lengths, arrivals = cache.memory_extent, np.empty((len(queries), 0), np.int64)
+        slots = arrivals
     else:
         arrivals, slots = _in_order(memory_lengths)
-        known[_MEMORY_LENGTHS] = memory_lengths.copy()
-    arrays = queries, arrivals, slots, known[_MEMORY_LENGTHS]
-    longest = int(known[_MEMORY_LENGTHS].max())
-    layout = Layout(heads.count, float(heads.scale), longest, *arrays, _SEES_ALL, *_NO_BIAS)
+        if cache:
+            cache.memory_extent = memory_lengths
+    counts = int(lengths.sum()), int((arrivals >= 0).sum())
+    sizes = heads.count, float(heads.scale), counts, int(memory_lengths.max())
+    layout = Layout(*sizes, queries, arrivals, slots, memory_lengths.copy(), _SEES_ALL, *_NO_BIAS)
     return Plan(layout, cache, ("memory keys", "memory values"))
 
 

@@ -19,7 +19,7 @@ from nlpkit.plugins.backends.kernels.vectors import (
 )
 
 Vector = Any
-ROWS = 6
+ROWS = 6  # as `multiply` spells out
 LOG2_E = math.log2(math.e)
 
 
