@@ -134,3 +134,20 @@ def test_the_best_of_several_references_counts():
     scores = score(["rouge", "exact-match", "cer"], ["今天天气很好", "你好"], references)
     assert scores["rouge-1"] == pytest.approx((4 / 6 + 1) / 2)
     assert (scores["exact-match"], scores["cer"]) == (0.5, 2 / 8)
+
+
+def test_a_whole_float_is_the_same_label_as_its_integer():
+    assert score("accuracy", [1, 2, 3, 4], [1.0, 2.0, 3.0, 4.5]) == {"accuracy": 0.75}
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "message"),
+    [
+        ("spearman", [1, float("nan"), 3], "row 2 has NaN"),
+        ("f1", [["O", "B-LOC"]], "must hold spans.* not 'O'"),
+        ("f1", [[{"text": "北京"}]], "must hold spans"),
+    ],
+)
+def test_what_has_no_score_is_refused(metric, values, message):
+    with pytest.raises(NlpkitError, match=message):
+        score(metric, values, values)

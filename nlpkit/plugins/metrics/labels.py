@@ -35,15 +35,12 @@ def _comparable(*sides: Sequence[Any]) -> list[list[Any]]:
     """Spans as sets, yes-or-no labels as booleans however they are spelled, the rest as text."""
     values = [value for side in sides for value in side]
     if all(isinstance(value, list) for value in values):
-        return [
-            [frozenset((s["start"], s["end"], s["label"]) for s in spans) for spans in side]
-            for side in sides
-        ]
+        return [[frozenset(map(_span, spans)) for spans in side] for side in sides]
     if any(isinstance(value, list) for value in values):
         raise NlpkitError("Spans can't be compared with tags or labels. Use `nlpkit evaluate`.")
     if all(truth(value) is not None for value in values):
         return [list(map(truth, side)) for side in sides]
-    predicted, wanted = ([str(value).strip() for value in side] for side in sides)
+    predicted, wanted = (list(map(_label, side)) for side in sides)
     if set(predicted).isdisjoint(wanted):
         logger.warning(
             "No predicted label, such as %.30r, is among the references, such as %.30r. "
@@ -52,3 +49,17 @@ def _comparable(*sides: Sequence[Any]) -> list[list[Any]]:
             wanted[0],
         )
     return [predicted, wanted]
+
+
+def _span(span: Any) -> tuple[Any, ...]:
+    try:
+        return span["start"], span["end"], span["label"]
+    except (TypeError, LookupError) as error:
+        raise NlpkitError(
+            f"A list must hold spans, each with a start, an end and a label, not {span!r:.60}. "
+            "To score a model against tags, use `nlpkit evaluate`."
+        ) from error
+
+
+def _label(value: Any) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()

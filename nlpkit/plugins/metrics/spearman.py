@@ -24,6 +24,8 @@ def _centred_ranks(values: Sequence[Any]) -> Array:
         numbers = np.array([float(value) for value in values])
     except (TypeError, ValueError) as error:
         raise NlpkitError(f"spearman needs numbers: {error}. Choose another --metric.") from error
+    if len(gaps := np.flatnonzero(np.isnan(numbers))):
+        raise NlpkitError(f"spearman needs numbers, and row {gaps[0] + 1} has NaN. Mend it.")
     _, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     ranks = (np.cumsum(counts) - (counts - 1) / 2)[which]
     return np.asarray(ranks - ranks.mean())
