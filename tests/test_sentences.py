@@ -240,6 +240,8 @@ def test_the_threshold_is_fitted_on_dev_alone(lively_bert, tmp_path):
     assert result.metrics["accuracy"] == 1 > result.test.metrics["accuracy"]
     assert model.evaluate(flipped).metrics == result.test.metrics
     assert model.task.facts["threshold"] == threshold
+    scored = [(*dev[0][:2], 4.5), (*dev[1][:2], 2)]
+    assert model.evaluate(scored).metrics == pytest.approx({"accuracy": 1, "f1": 1, "spearman": 1})
 
 
 def test_an_untrained_model_is_scored_but_gives_no_labels(lively_bert):

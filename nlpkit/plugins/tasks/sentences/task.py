@@ -181,15 +181,15 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
             )
 
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
+        """Scored pairs count as similar in the upper half of their range."""
         pairs, values = scored_pairs(rows)
-        binary = set(values) <= {0, 1}
-        return pairs, [({"label": _word(v > 0)} if binary else {}) | {"score": v} for v in values]
+        middle = 0.5 if set(values) <= {0, 1} else (min(values) + max(values)) / 2
+        return pairs, [{"label": _word(value > middle), "score": value} for value in values]
 
     def calibrate(self, outputs: list[Any], references: Sequence[Any]) -> list[Any]:
-        """Scored pairs count as similar in the upper half of their range."""
-        cosines, values = ([item["score"] for item in side] for side in (outputs, references))
-        middle = 0.5 if "label" in references[0] else (min(values) + max(values)) / 2
-        self.facts["threshold"] = best_threshold(cosines, [value > middle for value in values])
+        cosines = [output["score"] for output in outputs]
+        similar = [reference["label"] == _word(True) for reference in references]
+        self.facts["threshold"] = best_threshold(cosines, similar)
         return list(map(self._output, cosines))
 
     def _output(self, cosine: float) -> dict[str, Any]:
