@@ -328,3 +328,20 @@ def test_a_gap_in_a_column_of_numbers_is_no_label():
     assert labelled_rows([("甲", 1.0), ("乙", 1)], classify) == [("甲", "1"), ("乙", "1")]
     with pytest.raises(NlpkitError, match="row 2: the label is missing"):
         labelled_rows([("甲", 1.0), ("乙", float("nan"))], classify)
+
+
+@pytest.mark.parametrize(
+    ("task", "rows"),
+    [
+        ("classify", [("你好人", "鑫鑫"), ("天地人", "淼淼")] * 5),
+        (
+            "tag",
+            [(list("你好人"), ["O", "O", "B-鑫鑫"]), (list("天地人"), ["O", "O", "B-淼淼"])] * 5,
+        ),
+    ],
+)
+def test_labels_and_tags_are_not_counted_as_text(task, rows, tiny_bert):
+    report = nlpkit.check(task, rows, backbone=tiny_bert, tokenizer="pretrained")
+    assert report["train"]["characters"] == {"text": {"least": 3, "median": 3, "95%": 3, "most": 3}}
+    assert report["train"]["unknown_characters"]["distinct"] == 0
+    assert not any("tokenizer lacks" in finding for finding in report["findings"])

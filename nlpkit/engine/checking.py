@@ -6,7 +6,7 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
-from nlpkit.core.task import PretrainingTask, Row, Task
+from nlpkit.core.task import LIST_SEPARATOR, PretrainingTask, Row, Task
 from nlpkit.engine import findings
 from nlpkit.engine.data import Data
 from nlpkit.engine.headers import ColumnChoice
@@ -21,7 +21,7 @@ from nlpkit.engine.settings import (
     refuse_unknown,
 )
 from nlpkit.engine.sources import Source
-from nlpkit.engine.splits import overlap, read_parts
+from nlpkit.engine.splits import overlap, read_parts, row_texts
 
 _SAMPLE_DOCUMENTS = 20_000
 
@@ -54,9 +54,10 @@ def check(
     report: dict[str, Any] = {}
     for name, own in rows.items():
         report[name] = {"rows": len(own), **datasets[name].describe(), **findings.tally(kind, own)}
+        texts = list(report[name]["columns"])[: -1 if report[name]["labels"] else None]
         report[name]["characters"] = {
-            column: findings.spread(len(row[n]) for row in own)
-            for n, column in enumerate(report[name]["columns"])
+            column: findings.spread(len(row[n].replace(LIST_SEPARATOR, "")) for row in own)
+            for n, column in enumerate(texts)
         }
     report["overlap"] = overlap(rows)
 
@@ -83,8 +84,10 @@ def check(
         tokenizer, report["tokenizer"] = built.tokenizer, vocabulary.choice
         own_tokenizer = source.tokenizer()
         for name, own in rows.items():
-            report[name]["unknown_characters"] = findings.unknown(built.tokenizer, own)
-            report[name]["unknown_to_backbone"] = findings.unknown(own_tokenizer, own)
+            report[name]["unknown_characters"] = findings.unknown(tokenizer, row_texts(kind, own))
+            if vocabulary.carried:
+                lacking = findings.unknown(own_tokenizer, row_texts(kind, own))
+                report[name]["unknown_to_backbone"] = lacking
         if not isinstance(built, PretrainingTask):
             report["train"] |= _token_counts(built, expanded)
             if cut := report["train"]["cut"]:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nlpkit.core.task import LIST_SEPARATOR, Row, Task
+from nlpkit.core.task import Row, Task
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.engine.splits import row_input
+from nlpkit.engine.splits import row_input, row_texts
 from nlpkit.engine.vocabulary import unknown_characters
 
 _SAMPLE_ROWS = 5000
@@ -29,8 +29,7 @@ def tally(task: type[Task], rows: Sequence[Row]) -> dict[str, Any]:
     return {"duplicates": len(rows) - distinct, "conflicts": distinct - inputs, "labels": labels}
 
 
-def unknown(tokenizer: Tokenizer, rows: Sequence[Row]) -> dict[str, Any]:
-    texts = (text.replace(LIST_SEPARATOR, "") for row in rows for text in row)
+def unknown(tokenizer: Tokenizer, texts: Iterable[str]) -> dict[str, Any]:
     counts, share = unknown_characters(tokenizer, texts)
     return {"distinct": len(counts), "share": share, "commonest": dict(counts.most_common(20))}
 
@@ -46,7 +45,8 @@ def findings(
     if task.looks_swapped(sample):
         first, last = task.columns[0].name, task.columns[-1].name
         found.append(
-            f"The {first} and the {last} look swapped. If so, pass --columns in that order."
+            f"The {first} and the {last} look swapped. If so, give --columns with the {first} "
+            "first, such as --columns 2,1."
         )
     counts = counts or tally(task, rows)
     labels = Counter(counts["labels"])
@@ -59,7 +59,8 @@ def findings(
     for label, count in labels.most_common(1):
         if len(labels) > 1 and count > _DOMINANT_SHARE * labels.total():
             found.append(f"{count / labels.total():.0%} of the labels are {label!r}.")
-    if tokenizer and (lacking := unknown(tokenizer, sample))["share"] > _NOTABLE_SHARE:
+    texts = islice(row_texts(task, rows), _SAMPLE_ROWS)
+    if tokenizer and (lacking := unknown(tokenizer, texts))["share"] > _NOTABLE_SHARE:
         found.append(
             f"The tokenizer lacks {lacking['share']:.1%} of the characters, such as "
             f"{' '.join(list(lacking['commonest'])[:5])}. To keep them, add --set new_tokens=1000 "

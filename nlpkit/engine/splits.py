@@ -3,11 +3,11 @@
 import hashlib
 import logging
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import PretrainingTask, Row, Task
+from nlpkit.core.task import LIST_SEPARATOR, PretrainingTask, Row, Task
 from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data, Rows, labelled_dataset
 from nlpkit.engine.headers import ColumnChoice
@@ -127,3 +127,9 @@ def _dev_inputs(rows: Sequence[Row], most: int) -> set[Row]:
 
 def row_input(row: Row) -> Row:
     return row[:-1] or row
+
+
+def row_texts(task: type[Task], rows: Sequence[Row]) -> Iterator[str]:
+    """What the tokenizer will read, which labels and tags are not."""
+    past = -1 if any(task.row_labels(rows)) else None
+    return (text.replace(LIST_SEPARATOR, "") for row in rows for text in row[:past])
