@@ -116,7 +116,7 @@ def test_a_stray_quote_swallows_no_rows_of_a_tsv(last, tmp_path):
             "line 2: the restored is",
         ),
         ("a.jsonl", '["甲", "乙"]\n["丙", ', "line 2 is not valid JSON"),
-        ("a.json", '[["甲", ["乙"]]]', "item 1: the restored is not text"),
+        ("a.json", '[["甲", ["乙"]]]', "item 1: the restored column takes text"),
         ("a.json", '[["甲", "\\ud83d"]]', "half of a character"),
         ("a.json", "[" * 100_000, "JSON"),
         ("a.xlsx", b"PK\x03\x04", "as an Excel workbook"),
@@ -286,3 +286,43 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 def test_real_files(name, task, count, width):
     rows = labelled_rows(real_data(name), task)
     assert (len(rows), {len(row) for row in rows}) == (count, {width})
+
+
+@pytest.mark.parametrize(
+    ("piped", "expected"),
+    [
+        ('{"id": 1, "source": "甲"}\n{"id": 2, "source": "乙"}\n', ["甲", "乙"]),
+        ('"raw_data","right_data"\n"甲,丙",丁\n乙,丁\n', ["甲,丙", "乙"]),
+        ("source\ttarget\n甲\t丁\n", ["甲"]),
+        ('{"code": 1}\n\n甲\t乙,丙\n', ['{"code": 1}', "", "甲\t乙,丙"]),
+    ],
+)
+def test_a_pipe_that_names_its_columns_is_a_table(piped, expected, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped.encode())))
+    rows = input_dataset("-", UnilmSms.columns[:1], UnilmSms.columns[1:], None).rows()
+    assert [text for (text,) in rows] == expected
+
+
+def test_a_file_that_lacks_a_column_is_not_told_to_choose_one(tmp_path):
+    with pytest.raises(NlpkitError, match=r"has no restored.*Add it to each row"):
+        labelled_rows(save(tmp_path, "a.txt", "甲\n乙\n"), UnilmSms)
+
+
+def test_a_review_is_the_text_whatever_stands_before_it(tmp_path):
+    path = save(tmp_path, "a.csv", "cat,label,review\n书籍,1,好看\n水果,0,太酸\n")
+    assert labelled_rows(path, Classify) == [("好看", "1"), ("太酸", "0")]
+
+
+def test_a_guessed_header_is_shown_by_its_names(tmp_path, caplog):
+    labelled_rows(save(tmp_path, "a.csv", sheet([["", "before", "after"], *NUMBERED])), UnilmSms)
+    assert "'before, after' is taken as the header" in caplog.text
+
+
+def test_score_finds_the_references_or_says_how_to_name_them(tmp_path):
+    lines = save(tmp_path, "p.txt", "甲\n乙\n")
+    command = ["score", "--metric", "exact-match", "--json", "--predictions", lines, "--references"]
+    named = save(tmp_path, "r.csv", "正文,摘要\n甲丙,甲\n乙丙,丙\n")
+    unnamed = save(tmp_path, "r.tsv", "甲丙\t甲\n乙丙\t丙\n")
+    assert "--columns PREDICTION,REFERENCE" in invoke(*command, unnamed).stderr
+    for references in ([named], [unnamed, "--columns", ",2"]):
+        assert json.loads(invoke(*command, *references).stdout)["metrics"] == {"exact-match": 0.5}

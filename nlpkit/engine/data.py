@@ -5,7 +5,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,7 +17,7 @@ from nlpkit.engine.data_file import DataFile
 from nlpkit.engine.files import user_path
 from nlpkit.engine.headers import ColumnChoice, Sample, key, known_names
 from nlpkit.engine.headings import Heading, find_heading
-from nlpkit.engine.tables import Table, leading, line_table, read_table, table_of
+from nlpkit.engine.tables import Table, leading, line_table, names_columns, read_table, table_of
 
 logger = logging.getLogger(__name__)
 
@@ -78,6 +78,7 @@ class Dataset(Rows):
         file: DataFile | None = None,
         skip_bad: bool = False,
         keeps_blank: bool = False,
+        usage: str = "",
     ) -> None:
         """`others` are columns that the table may also have."""
         self.name, self._table, self._file, self._skip_bad = table.name, table, file, skip_bad
@@ -107,7 +108,7 @@ class Dataset(Rows):
             len(header) if header else max(widths, key=lambda w: (widths[w], w), default=0)
         )
         rows = _first(cells for _, cells, _ in self._cells())
-        sample = Sample(table.name, header, rows)
+        sample = Sample(table.name, header, rows, usage)
         self.places = (
             sample.locate(columns, choice, 0 if table.spaced else len(others)) if rows else {}
         )
@@ -261,16 +262,16 @@ def labelled_dataset(
     data: Data, task: type[Task], choice: ColumnChoice = None, skip_bad: bool = False
 ) -> Rows:
     def read(path: str | Path) -> Dataset:
-        file, columns = DataFile(path), choice
+        file, columns, names = DataFile(path), choice, known_names(task.columns, choice)
         lines = file.lines(clip=limits.LINE_CHARACTERS)
-        if len(task.columns) == 1 and _is_lines(file, choice):
+        if len(task.columns) == 1 and _is_lines(file, choice, names):
             table = line_table(file, keeps_blank=False)
         elif not file.binary_format and (own := task.parse(lines)):
             numbered = [(n, list(row)) for n, row in own.items()]
             table = Table(file.name, lambda: iter(numbered), "the task's own")
             columns = range(1, len(task.columns) + 1)
         else:
-            table = read_table(file, known_names(task.columns, choice), _is_one(task.columns))
+            table = read_table(file, names, _is_one(task.columns))
         return Dataset(table, task.columns, columns, file=file, skip_bad=skip_bad)
 
     if isinstance(data, str | Path):
@@ -292,22 +293,28 @@ def input_dataset(
 
 
 def input_file(
-    path: str | Path, columns: Sequence[Column], others: Sequence[Column], choice: ColumnChoice
+    path: str | Path,
+    columns: Sequence[Column],
+    others: Sequence[Column],
+    choice: ColumnChoice,
+    usage: str = "",
 ) -> Dataset:
-    file = DataFile(path)
-    if len(columns) == 1 and _is_lines(file, choice):
+    file, names = DataFile(path), known_names([*columns, *others], choice)
+    if len(columns) == 1 and _is_lines(file, choice, names):
         return Dataset(line_table(file), columns, file=file)
-    table = read_table(file, known_names([*columns, *others], choice), _is_one(columns))
-    return Dataset(table, columns, choice, others, file=file, keeps_blank=True)
+    table = read_table(file, names, _is_one(columns))
+    return Dataset(table, columns, choice, others, file=file, keeps_blank=True, usage=usage)
 
 
 def _is_one(columns: Sequence[Column]) -> bool:
     return sum(not column.optional for column in columns) == 1
 
 
-def _is_lines(file: DataFile, choice: ColumnChoice) -> bool:
-    """For one column, a .txt is one text a line."""
-    return file.suffix in (".txt", ".md") and not choice and not file.binary_format
+def _is_lines(file: DataFile, choice: ColumnChoice, names: Collection[str]) -> bool:
+    """For one column, a .txt is one text a line. So is a pipe, unless it names its columns."""
+    if choice or file.binary_format:
+        return False
+    return file.suffix in (".txt", ".md") if file.suffix else not names_columns(file, names)
 
 
 def _file_or_folder(path: str | Path, read: Callable[[Any], Dataset]) -> Rows:
@@ -336,8 +343,9 @@ def _as_text(cell: Any, column: Column) -> str:
         elif isinstance(cell, float) and cell.is_integer() and int in column.takes:
             cell = int(cell)
         if type(cell) not in column.takes:
-            found = "missing" if cell is None else f"not text: {str(cell)[:60]}"
-            raise NlpkitError(f"the {column.name} is {found}")
+            if cell is None:
+                raise NlpkitError(f"the {column.name} is missing")
+            raise NlpkitError(f"the {column.name} column takes text, not {str(cell)[:60]}")
         cell = LIST_SEPARATOR.join(map(str, cell)) if isinstance(cell, list) else str(cell)
     if len(cell) > limits.TEXT_CHARACTERS:
         raise NlpkitError(f"the {column.name} has over {limits.TEXT_CHARACTERS:,} characters")

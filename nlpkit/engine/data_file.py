@@ -31,7 +31,7 @@ class DataFile:
     def __init__(self, path: str | Path) -> None:
         self.name = str(path)
         self._path = user_path(path)
-        self.suffix = Path(self._path.name.lower().removesuffix(".gz")).suffix or ".txt"
+        self.suffix = Path(self._path.name.lower().removesuffix(".gz")).suffix
         self._gzipped = False
         with self._reading():
             if self.name == "-":

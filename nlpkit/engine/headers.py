@@ -38,6 +38,8 @@ class Sample:
     name: str
     header: list[str] | None
     rows: list[list[Any]]
+    usage: str = ""
+    """What --columns takes, where that is more than this table's columns."""
 
     def locate(
         self, columns: Sequence[Column], choice: ColumnChoice, spare: int = 0
@@ -71,7 +73,9 @@ class Sample:
             count = len(named) + len(free)
             if lacking := [column for column in required if column not in named][len(free) :]:
                 problem = f"needs {len(required)} columns of text, and has no {lacking[0].name}"
-                raise self._error(f"{self.name} {problem}.", columns)
+                is_narrow = len(self.rows[0]) < len(required)
+                mend = "Add it to each row, after a tab or as a column or key." * is_narrow
+                raise self._error(f"{self.name} {problem}.", columns, mend)
             if count > len(columns) + (0 if header else spare):
                 raise unclear
             wanted, unnamed = fitting[min(count, len(columns))], iter(free)
@@ -79,8 +83,8 @@ class Sample:
         located = {column: located[column] for column in columns if column in located}
         if free and (header or len(self.rows[0]) > 1):
             reading = (f"{self._label(i)} as the {column.name}" for column, i in located.items())
-            unread = (f"not {self._label(i)}" for i in free if i not in located.values())
-            parts = [*reading, *unread]
+            unread = " or ".join(self._label(i) for i in free if i not in located.values())
+            parts = [*reading, *[f"not {unread}"] * bool(unread)]
             logger.info("%s: reading %s. --columns changes this.", self.name, ", ".join(parts))
         return located
 
@@ -101,13 +105,12 @@ class Sample:
         return indices[skips:]
 
     def _label(self, index: int) -> str:
-        return f"the column headed {self.header[index]!r}" if self.header else f"column {index + 1}"
+        return repr(self.header[index]) if self.header else f"column {index + 1}"
 
-    def _error(self, problem: str, columns: Sequence[Column]) -> NlpkitError:
+    def _error(self, problem: str, columns: Sequence[Column], mend: str = "") -> NlpkitError:
         first_row = self.header or [str(cell)[:30] for cell in self.rows[0]]
         shown = ", ".join(f"{n}: {cell!r}" for n, cell in enumerate(first_row, 1))
         wanted = "".join(f"[,{c.name}]" if c.optional else f",{c.name}" for c in columns)
-        return NlpkitError(
-            f"{problem} Its columns are {shown}. "
-            f"Pass --columns {wanted[1:].upper()}, as names or numbers from 1."
-        )
+        usage = self.usage or wanted[1:].upper()
+        mend = mend or f"Pass --columns {usage}, as names or numbers from 1."
+        return NlpkitError(f"{problem} Its columns are {shown}. {mend}")

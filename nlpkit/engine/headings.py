@@ -49,7 +49,7 @@ def find_heading(numbered: Sequence[tuple[int, list[str]]], known: Collection[st
     first = next(n for n, count in enumerate(filled) if count >= min(2, max(filled)))
 
     def guessed(n: int) -> Heading:
-        warning = f"{rows[n][0][:60]!r} is taken as the header. {_IF_DATA}"
+        warning = f"{', '.join(filter(None, rows[n]))[:60]!r} is taken as the header. {_IF_DATA}"
         return Heading(places[n], rows[n], warning)
 
     # Rows above a header are a title, and fill fewer cells.

@@ -12,9 +12,9 @@ from nlpkit.engine.outputs import is_several, unguarded
 from nlpkit.engine.settings import make_metrics, refuse_unknown
 
 _PREDICTION = Column("prediction", ("output", "hypothesis", "score"))
-_REFERENCE = Column(
-    "reference", ("target", "restored", "right_data", "label", "score", "title", "output")
-)
+_LABELS = ("label", "标签", "score")
+_TEXTS = ("title", "summary", "标题", "摘要", "output")
+_REFERENCE = Column("reference", ("target", "tgt", "restored", "right_data", *_LABELS, *_TEXTS))
 
 
 def score(
@@ -81,7 +81,8 @@ def read_scored_files(
 def _column(path: str, column: Column, choice: str) -> list[Any]:
     """Reads `predict`'s records too: the first of several texts, and the score beside a label."""
     items = []
-    for value, record in input_file(path, [column], [], choice or None).raw_entries():
+    usage = "PREDICTION,REFERENCE (either may be empty)"
+    for value, record in input_file(path, [column], [], choice or None, usage).raw_entries():
         if column is _PREDICTION and is_several(value):
             value = value[0]
         value = unguarded(path, value) if "output" in record else value

@@ -64,9 +64,7 @@ def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Ta
         not is_sheet and _OPENS_JSON.match("".join(sample[:5]))
     ):
         return _json_table(file, sample)
-    has_header = any(
-        sum(c.strip() in names for c in re.split("[,;]", line.lower())) > 1 for line in sample[:1]
-    )
+    has_header = any(_is_header(line, names) for line in sample[:1])
     separator = _separator(sample, is_sheet or has_header or not may_be_prose)
     separator = separator or _USUAL_SEPARATORS.get(file.suffix, "")
     quoted = separator not in ("", "\t")
@@ -89,6 +87,18 @@ def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Ta
 
     format = f"separated by {_SEPARATOR_NAMES[separator]}" if separator else "lines"
     return Table(file.name, rows, format, delimited=is_sheet or bool(separator), spaced=spaced)
+
+
+def names_columns(file: DataFile, names: Collection[str]) -> bool:
+    """Whether it opens with a header, or with a JSON object's keys, of these names."""
+    sample = _sample(file.lines(clip=_SAMPLE_CHARACTERS))
+    if _OPENS_JSON.match(opening := "".join(sample[:5])):
+        return any(f'"{name}"' in opening.lower() for name in names)
+    return any(_is_header(line, names) for line in sample[:1])
+
+
+def _is_header(line: str, names: Collection[str]) -> bool:
+    return sum(cell.strip(' "\n') in names for cell in re.split("[,;\t]", line.lower())) > 1
 
 
 def _is_spaced(text: str, separator: str) -> bool:

@@ -31,7 +31,7 @@ class ClassifySettings(EncodingSettings):
 class Classify(EncodingTask):
     Settings = ClassifySettings
     columns = (
-        Column("text", (*_FIRST_OF_A_PAIR, "sentence", "content", "title", "文本")),
+        Column("text", (*_FIRST_OF_A_PAIR, "sentence", "content", "review", "title", "文本")),
         Column(
             "text_b",
             ("sentence2", "hypothesis", "passage", "document", "title", "sentence"),
@@ -80,7 +80,8 @@ class Classify(EncodingTask):
         if len(counts) < 2 or len(counts) > max(20, len(rows) // 2):
             raise NlpkitError(
                 f"The {len(rows)} training rows have {len(counts)} different labels, such as "
-                f"{rows[0][-1][:30]!r}. If that is the wrong column, pass --columns TEXT,LABEL."
+                f"{rows[0][-1][:30]!r}. If that is the wrong column, pass --columns TEXT,LABEL, "
+                "such as --columns 2,1."
             )
         facts = {"labels": sorted(counts), "commonest": counts.most_common(1)[0][0]}
         return facts | {"pairs": len(rows[0]) == 3, "problem": None}
