@@ -253,6 +253,14 @@ def test_an_untrained_model_is_scored_but_gives_no_labels(lively_bert):
         model.predict([("你好", "学习")])
 
 
+def test_text_that_the_tokenizer_cannot_read_is_pointed_out(lively_bert, caplog):
+    model = nlpkit.load(lively_bert)
+    model.embed(["你好天地人鑫"])
+    assert "doesn't know" not in caplog.text
+    model.embed(["鑫淼你"])
+    assert "doesn't know much of this text" in caplog.text
+
+
 def test_any_run_folder_embeds(copiers):
     vectors = nlpkit.load(copiers["ernie-gen"], precision="fp32").embed(["你好", "学习好", "你好"])
     assert vectors.shape == (3, 32)

@@ -13,6 +13,7 @@ from nlpkit.core.settings import Settings
 from nlpkit.core.task import Task, TaskState
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.tasks.batching import batches
+from nlpkit.plugins.tasks.readability import warn_if_unreadable
 
 # Beyond this a batch's activations leave the CPU's caches, and memory grows for nothing.
 _MOST_TOKENS = {"cpu": 768, "gpu": 65536}
@@ -92,6 +93,7 @@ class EncodingTask(Task):
         """One result per input, computed once per distinct input, in batches of like length."""
         if any(framed.cut for framed in inputs):
             self.warn_once(f"Texts longer than {self.max_length} tokens are read only that far.")
+        warn_if_unreadable(self, [framed.ids for framed in inputs])
         results: dict[Framed, Array] = {}
         pending = sorted(dict.fromkeys(inputs), key=lambda framed: -len(framed.ids))
         most = _MOST_TOKENS[self.backend.device]

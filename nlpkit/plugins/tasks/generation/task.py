@@ -23,6 +23,7 @@ from nlpkit.plugins.tasks.generation.head import token_losses
 from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, PrefixLayout
 from nlpkit.plugins.tasks.generation.published import GENERATION_KEYS, generation_config
 from nlpkit.plugins.tasks.generation.step import CachedStep
+from nlpkit.plugins.tasks.readability import warn_if_unreadable
 
 logger = logging.getLogger(__name__)
 
@@ -196,6 +197,7 @@ class GeneratingTask(Task):
 
     def generate(self, sources: Ids, limits: Sequence[int], batch_size: int) -> list[list[str]]:
         """Each source's outputs, of at most its limit in tokens. An empty source gives ""."""
+        warn_if_unreadable(self, sources)
         jobs = [
             (tuple(source), min(limit, self.target_room(len(source)) + 1))
             for source, limit in zip(sources, limits, strict=True)

@@ -175,9 +175,9 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
     def require_predictions(self) -> None:
         if self.facts.get("threshold") is None:
             raise NlpkitError(
-                "This model has no threshold, so it can't tell similar from dissimilar. Train one: "
-                "nlpkit run sentence-transformer --backbone MODEL --train PAIRS. "
-                "`nlpkit embed` and `nlpkit index` work with it as it is."
+                "This model only gives vectors, for `nlpkit embed` and `nlpkit index`. It has no "
+                "threshold or head to predict with. Train it, for this or another task: "
+                "nlpkit run sentence-transformer --backbone MODEL --train FILE"
             )
 
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:

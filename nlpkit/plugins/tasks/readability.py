@@ -1,0 +1,19 @@
+"""Tell when a model is given text that its tokenizer can't read."""
+
+from collections.abc import Sequence
+
+from nlpkit.core.task import Task
+
+_MOST_UNKNOWN_SHARE = 0.15
+
+
+def warn_if_unreadable(task: Task, inputs: Sequence[Sequence[int]]) -> None:
+    special = task.tokenizer.special
+    unknown = special.get("unk")
+    if unknown is None or unknown == special.get("end"):  # GPT-2 has one token for both
+        return
+    if sum(ids.count(unknown) for ids in inputs) > _MOST_UNKNOWN_SHARE * sum(map(len, inputs)):
+        task.warn_once(
+            "The model's tokenizer doesn't know much of this text, so the results may mean little. "
+            "Check that the model is for this language."
+        )
