@@ -240,6 +240,8 @@ def test_the_threshold_is_fitted_on_dev_alone(lively_bert, tmp_path):
     assert result.metrics["accuracy"] == 1 > result.test.metrics["accuracy"]
     assert model.evaluate(flipped).metrics == result.test.metrics
     assert model.task.facts["threshold"] == threshold
+    scored = [(*dev[0][:2], 4.5), (*dev[1][:2], 2)]
+    assert model.evaluate(scored).metrics == pytest.approx({"accuracy": 1, "f1": 1, "spearman": 1})
 
 
 def test_an_untrained_model_is_scored_but_gives_no_labels(lively_bert):
@@ -249,6 +251,14 @@ def test_an_untrained_model_is_scored_but_gives_no_labels(lively_bert):
     )
     with pytest.raises(NlpkitError, match="nlpkit run sentence-transformer"):
         model.predict([("你好", "学习")])
+
+
+def test_text_that_the_tokenizer_cannot_read_is_pointed_out(lively_bert, caplog):
+    model = nlpkit.load(lively_bert)
+    model.embed(["你好天地人鑫"])
+    assert "doesn't know" not in caplog.text
+    model.embed(["鑫淼你"])
+    assert "doesn't know much of this text" in caplog.text
 
 
 def test_any_run_folder_embeds(copiers):

@@ -175,21 +175,21 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
     def require_predictions(self) -> None:
         if self.facts.get("threshold") is None:
             raise NlpkitError(
-                "This model has no threshold, so it can't tell similar from dissimilar. Train one: "
-                "nlpkit run sentence-transformer --backbone MODEL --train PAIRS. "
-                "`nlpkit embed` and `nlpkit index` work with it as it is."
+                "This model only gives vectors, for `nlpkit embed` and `nlpkit index`. It has no "
+                "threshold or head to predict with. Train it, for this or another task: "
+                "nlpkit run sentence-transformer --backbone MODEL --train FILE"
             )
 
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
+        """Scored pairs count as similar in the upper half of their range."""
         pairs, values = scored_pairs(rows)
-        binary = set(values) <= {0, 1}
-        return pairs, [({"label": _word(v > 0)} if binary else {}) | {"score": v} for v in values]
+        middle = 0.5 if set(values) <= {0, 1} else (min(values) + max(values)) / 2
+        return pairs, [{"label": _word(value > middle), "score": value} for value in values]
 
     def calibrate(self, outputs: list[Any], references: Sequence[Any]) -> list[Any]:
-        """Scored pairs count as similar in the upper half of their range."""
-        cosines, values = ([item["score"] for item in side] for side in (outputs, references))
-        middle = 0.5 if "label" in references[0] else (min(values) + max(values)) / 2
-        self.facts["threshold"] = best_threshold(cosines, [value > middle for value in values])
+        cosines = [output["score"] for output in outputs]
+        similar = [reference["label"] == _word(True) for reference in references]
+        self.facts["threshold"] = best_threshold(cosines, similar)
         return list(map(self._output, cosines))
 
     def _output(self, cosine: float) -> dict[str, Any]:
