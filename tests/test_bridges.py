@@ -83,6 +83,16 @@ def test_an_impossible_pairing_names_the_possible_ones(tmp_path):
     assert f"transformers:{tmp_path}" in invoke("run", "classify", "--backbone", tmp_path).stderr
 
 
+def test_what_a_bridge_cannot_do_is_said(tmp_path, caplog):
+    backbone = saved("mpnet", tmp_path / "model")
+    transformers.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "model"
+    ).save_pretrained(tmp_path / "model")
+    with pytest.raises(NlpkitError, match="A bridged model can't be exported"):
+        nlpkit.export(backbone, "transformers", tmp_path / "out")
+    assert "can't use the head of a MPNetForSequenceClassification" in caplog.text
+
+
 def test_a_missing_layer_is_an_error(tmp_path):
     backbone, config = saved("mpnet", tmp_path), tmp_path / "config.json"
     config.write_text(

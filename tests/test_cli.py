@@ -1,9 +1,13 @@
 import json
+import shutil
+import subprocess
+import sys
 
 import pytest
 from support import in_new_process
 from support import invoke as nlpkit
 
+from nlpkit.cli import terminal
 from nlpkit.core.registry import registry
 from nlpkit.testing import tiny_model
 
@@ -104,12 +108,78 @@ def test_predict_prints_a_line_per_input(copiers):
         ("predict {run} 你好 --output a.docx", "use .jsonl"),
         ("predict {run} --input {run}/log.jsonl --output {run}/log.jsonl", "would overwrite"),
         ("list things", "Unknown kind"),
+        ("run classify --train a.csv --train b.csv", "--train is given twice"),
+        ("predict {run} --input a.txt --input b.txt", "put them in a folder"),
+        ("run classify --config a.toml --config b.toml", "It takes one file"),
+        ("compare classify --lr 1e-4 --lr 1e-3", "--lr is given twice. Only --backbone"),
+        ("compare pegasus --set beams=2 --set beams=8", "given twice to --set"),
+        ("serve {run} {bert} --decoder beam", "Can't serve {bert}: sentence-transformer doesn't"),
     ],
 )
 def test_mistakes_exit_2_with_the_mend(command, message, tiny_bert, copiers):
     done = nlpkit(*(w.format(bert=tiny_bert, run=copiers["unilm-sms"]) for w in command.split()))
     assert (done.exit_code, done.stdout) == (2, "")
-    assert message in done.stderr
+    assert message.format(bert=tiny_bert) in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "mend"),
+    [
+        ("runs/label", "Did you mean runs/labels?"),
+        ("run/labels", "Did you mean runs/labels?"),
+        ("labels", "Did you mean runs/labels?"),
+        ("multilingual-minilm", "Did you mean multilingual-MiniLM?"),
+        ("runs", "Give a model's own folder: runs/labels\n"),
+        ("rbt3", "\nCheck the name"),
+    ],
+)
+def test_a_name_that_is_nearly_a_models(name, mend, tiny_bert, tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    shutil.copytree(tiny_bert, tmp_path / "runs" / "labels")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    done = nlpkit("predict", name, "你好")
+    assert (done.exit_code, mend in done.stderr) == (2, True)
+
+
+def test_an_unfinished_run_says_so(copiers, tmp_path):
+    run = shutil.copytree(copiers["unilm-sms"], tmp_path / "run")
+    (run / "metrics.json").rename(run / "unfinished.json")
+    done = nlpkit("predict", run, "你好")
+    assert (done.stdout, "best checkpoint so far" in done.stderr) == ("你好\n", True)
+    (run / "run.json").unlink()
+    done = nlpkit("predict", run, "你好")
+    assert (done.exit_code, "no model until its first evaluation" in done.stderr) == (2, True)
+
+
+def test_settings_as_people_type_them(tiny_bert, tmp_path):
+    config, run = tmp_path / "a.toml", tmp_path / "run"
+    config.write_text("[train]\nmax-steps = 1\n")
+    flags = ["--backbone", tiny_bert, "--config", config, "--out", run]
+    assert "Take [train] out" in nlpkit("run", "classify", *flags).stderr
+    config.write_text("max-steps = 1\n")
+    nlpkit("run", "classify", *flags, "--set", "tokens=碳中和，专精特新,，")
+    settings = json.loads((run / "run.json").read_text("utf-8"))["settings"]
+    assert (settings["max_steps"], settings["tokens"]) == (1, ["碳中和", "专精特新", "，"])
+
+
+def test_workers_import_nothing_from_the_working_directory(copiers, tmp_path, monkeypatch):
+    (tmp_path / "random.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(tmp_path)
+    arguments = ["predict", copiers["unilm-sms"], "你好", "学习", "--devices", 2]
+    command = [sys.executable, "-Pm", "nlpkit", *map(str, arguments)]  # as the script starts
+    assert subprocess.check_output(command, text=True) == "你好\n学习\n"
+
+
+def test_no_summary_or_title_is_cut():
+    assert "...\n" not in nlpkit("--help").stdout.partition("Commands:")[2]
+    title = "A title that is wider than its table"
+    with terminal.out.capture() as shown:
+        terminal.show_table(title, ["a"], [["b"]])
+    assert shown.get().splitlines()[0] == title
 
 
 def test_asking_for_an_absent_gpu(backend_name):

@@ -155,3 +155,7 @@ def test_the_demo_learns_on_real_weights(tmp_path):
     result = nlpkit.run("ernie-gen", out=tmp_path)
     assert result.synthetic
     assert result.metrics["rouge-l"] > max(0.6, result.dev.baseline["rouge-l"])
+
+
+def test_a_bare_string_is_one_input_to_stream(copiers):
+    assert list(nlpkit.load(copiers["unilm-sms"]).stream("你好学习")) == ["你好学习"]

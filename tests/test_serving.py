@@ -1,6 +1,7 @@
 """A real server, over loopback, and its page in a real browser."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -84,7 +85,7 @@ def test_the_openai_client(encoding, client, models):
     np.testing.assert_allclose([item.embedding for item in answer.data], expected, atol=1e-5)
     assert answer.usage.prompt_tokens == 6
     assert {model.id for model in theirs.models.list()} == set(models)
-    with pytest.raises(openai.NotFoundError, match="one of: writer"):
+    with pytest.raises(openai.NotFoundError, match=r"no model 'absent'.*one of: embedder, index"):
         theirs.embeddings.create(model="absent", input="你好")
 
 
@@ -105,10 +106,12 @@ def test_search_health_and_openapi(client):
         ({"inputs": ["a" * 20_001]}, 413, "20,000 characters"),
         ({"inputs": [["a", "b"]]}, 400, "2 values where it needs 1"),
         ({"inputs": ["\ud83d"]}, 400, "half of a character"),
-        ({"inputs": [1]}, 422, "inputs"),
-        ({"inputs": ["a"], "model": None}, 400, "one of"),
+        ({"inputs": [1]}, 422, '"inputs" must be a text or a list of texts.'),
+        ({"prompt": "a"}, 422, '"inputs": Field required. "prompt": Extra'),
+        ({"inputs": ["a"], "model": None}, 400, "one of: writer, restorer, tagger, labeller."),
+        ({"inputs": ["a"], "model": "index"}, 400, "to /search"),
         ({"inputs": ["a"], "model": "embedder"}, 400, "no threshold"),
-        ({"inputs": ["a"], "model": "tagger", "n": 2}, 400, "doesn't generate"),
+        ({"inputs": ["a"], "model": "tagger", "n": 2}, 400, "doesn't generate, so it takes no n"),
     ],
 )
 def test_a_bad_request_is_told_why(body, status, message, client):
@@ -118,6 +121,28 @@ def test_a_bad_request_is_told_why(body, status, message, client):
     )
     response = client.post("/predict", content=content, headers=headers)
     assert (response.status_code, message in response.json()["error"]["message"]) == (status, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "content", "status", "message"),
+    [
+        ("/predict", b"{'inputs': 1}", 422, "double quotes (character 2)"),
+        ("/predict", b"[]", 422, "must be a JSON object"),
+        ("/predict", '{"inputs": "你好"}'.encode("gbk"), 400, "not UTF-8"),
+        ("/embed", b"{}", 404, "POST /predict, POST /search, POST /v1/embeddings"),
+        ("/health", b"{}", 405, "GET /health"),
+    ],
+)
+def test_a_bad_body_or_route_is_told_why(path, content, status, message, client):
+    response = client.post(path, content=content, headers={"Content-Type": "application/json"})
+    assert (response.status_code, message in response.json()["error"]["message"]) == (status, True)
+
+
+def test_a_model_answers_to_the_path_that_it_was_served_by(models):
+    path = os.path.relpath(models["restorer"])
+    with serving(path) as own:
+        answer = own.post("/predict", json={"inputs": "你好", "model": path}).json()
+    assert answer == {"model": "restorer", "outputs": ["你好"]}
 
 
 def test_a_body_of_unstated_length_is_limited_too(client):

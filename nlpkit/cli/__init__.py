@@ -9,7 +9,10 @@ from nlpkit.cli import inference, runs, tools
 @click.version_option(package_name="nlpkit")
 @click.option("--debug", is_flag=True, help="Show tracebacks.")
 def main(debug: bool) -> None:
-    """Fine-tune and run NLP models on your own data. Start with: nlpkit run ernie-gen"""
+    """Fine-tune and run NLP models on your own data.
+
+    Start with: nlpkit run ernie-gen
+    """
 
 
 for _command in (*runs.COMMANDS, *inference.COMMANDS, *tools.COMMANDS):

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from nlpkit.cli.shared import (
+    DataCommand,
     decoder_option,
     echo,
     input_option,
@@ -20,7 +21,7 @@ from nlpkit.cli.shared import (
 from nlpkit.core.errors import NlpkitError
 
 
-@click.command()
+@click.command(cls=DataCommand)
 @click.argument("model")
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
 @input_option(required=False)
@@ -40,7 +41,10 @@ def predict(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Give MODEL's output for each TEXT, or each row of a file. Pairs are TEXTs two by two."""
+    """Give MODEL's output for each TEXT, or each row of a file.
+
+    Pairs are TEXTs two by two.
+    """
     from nlpkit.cli import terminal
     from nlpkit.engine import bulk, outputs
     from nlpkit.engine.loading import load
@@ -66,7 +70,7 @@ def predict(
             echo(outputs.as_lines(result))
 
 
-@click.command()
+@click.command(cls=DataCommand)
 @click.argument("model")
 @input_option(required=True)
 @click.option("--output", required=True, metavar="FILE.npy")
@@ -96,7 +100,7 @@ def embed(
         print_json({"path": output, "rows": count, "dimension": loaded.dimension})
 
 
-@click.command()
+@click.command(cls=DataCommand)
 @click.argument("model")
 @input_option(required=True)
 @click.option("--out", required=True, metavar="DIR", help="A new index, or one to add to.")
@@ -122,7 +126,7 @@ def index(
         print_json({"path": out, "added": added, "rows": len(collection)})
 
 
-@click.command()
+@click.command(cls=DataCommand)
 @click.argument("folder", metavar="DIR")
 @click.argument("queries", nargs=-1, metavar="[QUERY]...")
 @input_option(required=False)
@@ -143,7 +147,7 @@ def search(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Find the indexed rows nearest to each QUERY, or to each row of a file."""
+    """Find an index's nearest rows to each QUERY, or row of a file."""
     from nlpkit.cli import terminal
     from nlpkit.engine import data, outputs
     from nlpkit.engine.index import Index

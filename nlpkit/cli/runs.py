@@ -7,6 +7,7 @@ import click
 
 from nlpkit.cli.settings_help import TaskCommand
 from nlpkit.cli.shared import (
+    DataCommand,
     decoder_option,
     metric_option,
     model_options,
@@ -18,6 +19,14 @@ from nlpkit.cli.shared import (
     task_option,
     training_options,
 )
+from nlpkit.core.errors import NlpkitError
+
+_WHAT_VARIES = "Only --backbone, --tokenizer, --decoder and --seed can be compared."
+
+
+class _CompareCommand(TaskCommand):
+    def why_once(self, option: click.Parameter) -> str:
+        return super().why_once(option) or _WHAT_VARIES
 
 
 @click.command(cls=TaskCommand)
@@ -63,20 +72,22 @@ def check(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> Non
     terminal.out.print("\n".join(report["findings"] or ["Nothing looks wrong."]), soft_wrap=True)
 
 
-@click.command(cls=TaskCommand)
+@click.command(cls=_CompareCommand)
 @click.argument("task")
 @click.option("--out", metavar="DIR", help="Default: runs/compare-TASK-ID.")
 @part_options(several=True)
 @training_options
 @reporting
 def compare(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
-    """Train TASK with several backbones, tokenizers, decoders or seeds, and print one table.
+    """Compare backbones, tokenizers, decoders or seeds on TASK.
 
-    If it is stopped, the same command resumes it.
+    It trains each combination, and prints one table. If it is stopped, the same command resumes it.
     """
     from nlpkit.cli import terminal
     from nlpkit.engine import comparing, report
 
+    if len(settings_from(pairs, {})) < len(set(pairs)):
+        raise NlpkitError(f"A key is given twice to --set. {_WHAT_VARIES}")
     with terminal.training_progress() as on_step:
         comparison = comparing.compare(task, on_step=on_step, **settings_from(pairs, flags))
     if as_json:
@@ -86,7 +97,7 @@ def compare(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> N
     terminal.out.print(f"Look it over:  {comparison.path / 'report.html'}", soft_wrap=True)
 
 
-@click.command()
+@click.command(cls=DataCommand)
 @click.argument("model")
 @click.option("--data", required=True, metavar="FILE", help="Inputs and references.")
 @task_option
@@ -108,7 +119,7 @@ def evaluate(
         terminal.show_evaluation(Path(data).name, evaluation)
 
 
-@click.command()
+@click.command(cls=DataCommand)
 @click.option("--metric", multiple=True, required=True, metavar="NAME", help="Repeat for several.")
 @click.option("--predictions", required=True, metavar="FILE", help="Lines, or predict's output.")
 @click.option("--references", required=True, metavar="FILE", help="Lines, or a table.")

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from nlpkit.cli.shared import DataCommand
 from nlpkit.core.errors import NlpkitError
 
 
@@ -28,7 +29,7 @@ def setting_rows(kind: Any, defaults: Mapping[str, Any]) -> Iterator[tuple[str, 
         yield key, shown, meaning
 
 
-class TaskCommand(click.Command):
+class TaskCommand(DataCommand):
     """Its help lists the settings of the task, and of the decoder and metrics in use."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -20,6 +20,22 @@ _NOT_SETTINGS = {
 }
 
 
+class DataCommand(click.Command):
+    """Of an option given twice click keeps the last, which would drop a file without a word."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option in given:
+            if given.count(option) > 1 and not option.multiple and (why := self.why_once(option)):
+                ctx.fail(f"{option.opts[0]} is given twice. {why}")
+        return super().parse_args(ctx, args)
+
+    def why_once(self, option: click.Parameter) -> str | None:
+        if option.name in ("train", "dev", "test", "data", "input_file"):
+            return "To read several files, put them in a folder and give that."
+        return "It takes one file." if (option.metavar or "").startswith("FILE") else None
+
+
 def _options(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     def apply(command: Command) -> Command:
         for option in reversed(options):

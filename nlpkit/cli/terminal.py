@@ -93,12 +93,9 @@ def counted(items: Iterable[T], total: int, size: Callable[[Any], int] = len) ->
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(
-        title=Text(title.translate(_CONTROLS), "bold"),
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        show_header=any(header),
-    )
+    # A table's own title would be folded to the table's width.
+    out.print(Text(title.translate(_CONTROLS), "bold"), soft_wrap=True)
+    table = Table(box=box.SIMPLE_HEAD, show_header=any(header))
     for name in header:
         table.add_column(Text(name.translate(_CONTROLS)), overflow="fold")
     for row in rows:

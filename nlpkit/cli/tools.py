@@ -35,7 +35,7 @@ def serve(
     as_json: bool,
     **flags: Any,
 ) -> None:
-    """Serve models and indexes over HTTP, with a page to try them on."""
+    """Serve models and indexes over HTTP, with a page to try them."""
     from importlib.util import find_spec
 
     from nlpkit.cli import terminal
@@ -76,7 +76,7 @@ def export(model: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> N
 @click.option("--out", metavar="DIR", help="Default: NAME.")
 @reporting
 def new_plugin(name: str, kind: str, out: str | None, as_json: bool) -> None:
-    """Write a package with a working plugin called NAME, and its tests."""
+    """Write a working plugin called NAME, with its tests."""
     import shlex
 
     from nlpkit.scaffold import write_plugin
@@ -94,7 +94,10 @@ def new_plugin(name: str, kind: str, out: str | None, as_json: bool) -> None:
 @click.argument("kind", required=False)
 @reporting
 def list_(kind: str | None, as_json: bool) -> None:
-    """List tasks, backbones, tokenizers, decoders, metrics and backends, or one KIND."""
+    """List what is there to choose from.
+
+    KIND is tasks, backbones, tokenizers, decoders, metrics or backends.
+    """
     from nlpkit.cli import terminal
     from nlpkit.engine.listing import listing
 
@@ -107,7 +110,7 @@ def list_(kind: str | None, as_json: bool) -> None:
 @click.command()
 @reporting
 def doctor(as_json: bool) -> None:
-    """Show the backends, devices, fast paths and plugins, and how to install what is missing."""
+    """Show what this installation can do, and how to add the rest."""
     from nlpkit.cli import terminal
     from nlpkit.engine.doctor import diagnose
 

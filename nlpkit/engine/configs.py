@@ -17,10 +17,16 @@ _OLD_KEYS = {
 _MODEL_TYPES = {"uie": "ernie", "erniegen": "ernie", "xlmroberta": "xlm-roberta"}
 
 
+def model_folders(parent: Path) -> list[Path]:
+    return sorted({path.parent for name in _FILES for path in parent.glob(f"*/{name}")})
+
+
 def read_model_config(folder: Path) -> dict[str, Any]:
     path = next((path for name in _FILES for path in sorted(folder.glob(name))), None)
     if path is None:
-        raise NlpkitError(f"{folder} has no config.json or model_config.json.")
+        inside = ", ".join(map(str, model_folders(folder)[:5]))
+        mend = f" Give a model's own folder: {inside}" if inside else ""
+        raise NlpkitError(f"{folder} has no config.json or model_config.json.{mend}")
     config = read_json(path)
     if not isinstance(config, dict):
         raise NlpkitError(f"{path} must hold a JSON object.")

@@ -3,12 +3,13 @@
 import logging
 import os
 from contextlib import suppress
+from difflib import get_close_matches
 from pathlib import Path
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.engine.checkpoints import weight_files
-from nlpkit.engine.configs import read_model_config
+from nlpkit.engine.configs import model_folders, read_model_config
 from nlpkit.engine.files import user_path
 from nlpkit.helpers.json_files import read_json
 
@@ -41,7 +42,8 @@ def find_model(name: str | Path, weights: bool = True) -> Path:
     name = str(name)
     is_local = path.is_absolute() or name.startswith(".") or ("/" in name and path.parent.is_dir())
     if path.exists() or is_local or name.count("/") > 1:
-        raise NlpkitError(f"{name} is not a folder. Give the folder that holds config.json.")
+        mend = _suggestion(name) or "Give a run folder, or the folder that holds config.json."
+        raise NlpkitError(f"{name} is not a folder. {mend}")
     repository = registry().data["backbones"].get(name, name)
     folder = _cached(repository)
     if not folder or not _is_described(folder) or (weights and _lacks_modules(repository, folder)):
@@ -54,6 +56,15 @@ def find_model(name: str | Path, weights: bool = True) -> Path:
             if any(_download(repository, [pattern], folder.name).glob(pattern)):
                 break
     return folder
+
+
+def _suggestion(name: str) -> str:
+    """The short name or the model's folder that a name is nearly."""
+    short, path = registry().data["backbones"], user_path(name)
+    folders = [folder for parent in (Path("runs"), path.parent) for folder in model_folders(parent)]
+    meant = {key.lower(): key for key in short} | {f.name.lower(): str(f) for f in folders}
+    close = get_close_matches(path.name.lower(), meant, n=1, cutoff=0.85)
+    return f"Did you mean {meant[close[0]]}?" if close and name not in short.values() else ""
 
 
 def _cache_root() -> Path:
@@ -124,9 +135,11 @@ def _download(repository: str, patterns: list[str], revision: str | None = None)
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's errors share no base with its HTTP client's
+        mend = (
+            f"{_suggestion(repository)} Check the name (`nlpkit list backbones` has the short ones)"
+            " and the network, set HF_ENDPOINT to a mirror, or download it and give the folder."
+        ).lstrip()
         raise NlpkitError(
             f"{repository} is not a folder here, and can't be fetched: "
-            f"{str(error).strip().partition(chr(10))[0]}\n"
-            "Check the name (`nlpkit list backbones` has the short ones) and the network, "
-            "set HF_ENDPOINT to a mirror, or download it and give the folder."
+            f"{str(error).strip().partition(chr(10))[0]}\n{mend}"
         ) from error

@@ -1,5 +1,7 @@
 """Build a model: from a run folder, from a published model, or to be trained."""
 
+import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,10 @@ from nlpkit.engine.settings import (
 from nlpkit.engine.sources import Source
 from nlpkit.engine.vocabulary import Vocabulary, check_size, fit_vocabulary
 
+logger = logging.getLogger(__name__)
+
+_HEAD = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$")
+
 
 def load(model: str | Path, *, task: str | None = None, **settings: Any) -> Model:
     """Open a run folder, or a published model by its name or folder.
@@ -37,6 +43,13 @@ def load(model: str | Path, *, task: str | None = None, **settings: Any) -> Mode
             f"{model} was trained for {source.run['task']}, not {task}. Leave out --task."
         )
     name, checkpoint, state = _trained_for(source, source.run["task"] if source.run else task)
+    heads = list(filter(_HEAD.search, checkpoint.config.get("architectures") or []))
+    if heads and not task and not source.run and name == registry().data["embedder"]:
+        logger.warning(
+            "nlpkit can't use the head of a %s, so %s can only embed, or be a --backbone.",
+            heads[0],
+            model,
+        )
     choices = choose(name, state.settings | given)
     backend = start_backend(machine, source, given, choices.all_settings(), training=False)
     tokenizer = source.tokenizer()

@@ -50,9 +50,8 @@ class Model:
 
     def predict(self, inputs: str | Iterable[str | Sequence[str]]) -> Any:
         """One output per input, in order. A bare string gives a bare output."""
-        if isinstance(inputs, str):
-            return next(self.stream([inputs]))
-        return list(self.stream(inputs))
+        outputs = list(self.stream(inputs))
+        return outputs[0] if isinstance(inputs, str) else outputs
 
     def stream(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[Any]:
         """As `predict`, reading the inputs and giving the outputs a chunk at a time."""
@@ -202,7 +201,7 @@ def _chunks(inputs: Iterable[Any], columns: Sequence[Column], size: int) -> Iter
             raise NlpkitError(f"Input {n}: {error}.") from error
 
     chunk, characters = [], 0
-    for n, value in enumerate(iterate_rows(inputs), 1):
+    for n, value in enumerate([inputs] if isinstance(inputs, str) else iterate_rows(inputs), 1):
         chunk.append(checked(n, value))
         characters += sum(map(len, chunk[-1]))
         if len(chunk) == size or characters > _CHUNK_CHARACTERS:

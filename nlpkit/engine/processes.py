@@ -66,7 +66,8 @@ def launch(
         for rank in range(count):
             workers.append(
                 subprocess.Popen(
-                    [sys.executable, "-m", __name__, scratch, str(sending), str(os.getpid())],
+                    # -P, or a file in the working directory could stand in for a module.
+                    [sys.executable, "-Pm", __name__, scratch, str(sending), str(os.getpid())],
                     env=environment | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
                     stdin=stack.enter_context((scratch / "stdin").open("rb")),
                     stdout=subprocess.DEVNULL if rank else None,
@@ -110,7 +111,7 @@ def _environment(count: int, scratch: Path) -> dict[str, str]:
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "NLPKIT_MEETING_FILE": str(scratch / "meeting"),
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "PYTHONPATH": os.pathsep.join(entry or os.curdir for entry in sys.path),
     }
     return {**defaults, **os.environ, **ours}
 

@@ -32,7 +32,10 @@ S = TypeVar("S", bound=Settings)
 
 
 def _listed(value: Any) -> Any:
-    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    # A Chinese keyboard types a full-width comma. One that isn't between words is itself an item.
+    return [name.strip() for name in re.split(r",|(?<=\w)，\s*(?=\w)", value)]
 
 
 def _path_as_text(value: Any) -> Any:
@@ -202,6 +205,9 @@ def refuse_unknown(given: Mapping[str, Any], parts: Sequence[Settings], training
 
 def read_config(path: str | Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(user_path(path).read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(user_path(path).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise NlpkitError(f"Can't read {path} as TOML: {error}") from error
+    if headings := [key for key, value in table.items() if isinstance(value, dict)]:
+        raise NlpkitError(f"Settings are one flat table. Take [{headings[0]}] out of {path}.")
+    return {key.replace("-", "_"): value for key, value in table.items()}

@@ -1,5 +1,6 @@
 """A model on disk: a published one, one that a bridge reaches, or a run folder."""
 
+import logging
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,9 @@ from nlpkit.engine.configs import read_model_config
 from nlpkit.engine.files import user_path
 from nlpkit.engine.hub import find_model
 from nlpkit.engine.run_folder import RunFolder
+from nlpkit.engine.workspace import Workspace
+
+logger = logging.getLogger(__name__)
 
 
 class Source:
@@ -36,6 +40,11 @@ class Source:
             del self.config, self.kind
         run = RunFolder(self.folder)
         self.run = run.description() if run.exists() else None
+        if Workspace(self.folder).is_under_way:
+            unfinished = f"{name} is an unfinished run, which the command that began it resumes."
+            if not self.run:
+                raise NlpkitError(f"{unfinished} It has no model until its first evaluation.")
+            logger.warning("%s Its best checkpoint so far is used.", unfinished)
 
     @classmethod
     def for_task(cls, name: str | Path, task_name: str) -> Self:
@@ -61,7 +70,7 @@ class Source:
         name = self.config.get("bridge") or self.config["model_type"]
         if not registry().has("backbone", name):
             raise NlpkitError(
-                f"{self.name} is a '{name}' model, which nlpkit doesn't carry. Reach it through a "
+                f"nlpkit doesn't carry {self.name}'s architecture, '{name}'. Name it through a "
                 f"bridge: transformers:{self.name} on torch, or paddlenlp:{self.name} on paddle."
             )
         kind: type[Backbone] = registry().load("backbone", name)

@@ -52,13 +52,17 @@ class Workspace:
     def is_finished(self) -> bool:
         return (self.path / METRICS).exists() and self.folder.exists()
 
+    @property
+    def is_under_way(self) -> bool:
+        return (self.path / _IDENTITY).exists() and not self.is_finished
+
     def _awaits(self, identity: dict[str, Any]) -> bool:
         with suppress(NlpkitError):
             return bool(read_json(self.path / _IDENTITY) == identity and not self.is_finished)
         return False
 
     def refuse_if_taken(self, overwrite: bool) -> None:
-        if (self.path / _IDENTITY).exists() and not self.is_finished:
+        if self.is_under_way:
             return
         if not self.folder.exists():
             refuse_occupied(self.path)

@@ -43,6 +43,7 @@ class ServerSettings(Settings):
 class Served:
     model: Model
     index: Index | None = None
+    given_as: str | None = None
 
     @property
     def predicts(self) -> bool:
@@ -111,9 +112,13 @@ class Routes:
         """One output for each input, in order."""
         name, served = self._choose(request.model, lambda own: own.predicts)
         model = served.model
+        if served.index is not None and not served.predicts:
+            raise NlpkitError(f"{name} is an index. Send its queries to /search.")
         model.task.require_predictions()
         changes: dict[str, Any] = {}
         if request.n:
+            if not model.choices.decoder:
+                raise NlpkitError(f"{name} doesn't generate, so it takes no n.")
             changes = {"decoder": "sampling", "n": request.n, "seed": request.seed}
         if request.max_tokens:
             if not hasattr(model.task.settings, "max_target_length"):
@@ -156,13 +161,15 @@ class Routes:
         return JSONResponse({"object": "list", "data": data, "model": name, "usage": usage})
 
     def _choose(self, name: str | None, suits: Callable[[Served], bool]) -> tuple[str, Served]:
-        names = [key for key, own in self._served.items() if name in (key, own.model.name)]
-        names = [name] if name and name in self._served else names
-        if name is None:
-            names = [key for key, own in self._served.items() if suits(own)] or list(self._served)
+        served = self._served
+        names = suitable = [key for key, own in served.items() if suits(own)] or list(served)
+        if name is not None:
+            names = [key for key, own in served.items() if name in (key, own.given_as)]
+            names = names or [key for key, own in served.items() if name == own.model.name]
         if len(names) != 1:
-            choices = f'Give a "model", one of: {", ".join(self._served)}.'
-            raise HTTPException(404 if name and not names else 400, choices)
+            fault = "Several models could answer" if names else f"There is no model {name!r:.80}"
+            choices = f'{fault}. Give a "model", one of: {", ".join(suitable)}.'
+            raise HTTPException(400 if names else 404, choices)
         return names[0], self._served[names[0]]
 
     def _rows(self, inputs: Any, columns: Sequence[Column]) -> list[Row]:
@@ -210,6 +217,15 @@ def _about(served: Served) -> dict[str, Any]:
     return {"task": served.model.choices.task_name, "shows": shows, "inputs": names}
 
 
+def _fault(error: dict[str, Any]) -> str:
+    place = error["loc"][1:]
+    if error["type"] == "json_invalid":
+        return f"The body is not JSON: {error['ctx']['error']} (character {place[0] + 1})."
+    if len(place) > 1:  # pydantic has a complaint for each type that the field could have been
+        return f'"{place[0]}" must be a text or a list of texts.'
+    return f'"{place[0]}": {error["msg"]}.' if place else "The body must be a JSON object."
+
+
 def _encoded(vector: Any, as_text: bool) -> Any:
     return (
         base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
@@ -241,8 +257,15 @@ def create_app(
         return Response((files / "page.js").read_bytes(), media_type="text/javascript")
 
     @app.exception_handler(HTTPException)
-    async def refused(_: Request, error: HTTPException) -> Response:
-        return problem(error.status_code, error.detail)
+    async def refused(request: Request, error: HTTPException) -> Response:
+        message = error.detail
+        if isinstance(error.__cause__, UnicodeDecodeError):
+            message = "The body is not UTF-8."
+        elif error.status_code == 405 or "route" not in request.scope:
+            known = app.openapi()["paths"].items()
+            listed = ", ".join(f"{verb.upper()} {path}" for path, own in known for verb in own)
+            message = f"There is no such route. There are: {listed}."
+        return problem(error.status_code, message)
 
     @app.exception_handler(NlpkitError)
     async def mistaken(_: Request, error: NlpkitError) -> Response:
@@ -250,7 +273,6 @@ def create_app(
 
     @app.exception_handler(RequestValidationError)
     async def malformed(_: Request, error: RequestValidationError) -> Response:
-        faults = (f"{'.'.join(map(str, f['loc'][:2]))}: {f['msg']}" for f in error.errors()[:3])
-        return problem(422, "; ".join(faults))
+        return problem(422, " ".join(list(dict.fromkeys(map(_fault, error.errors())))[:3]))
 
     return app

@@ -36,7 +36,10 @@ def serve(
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
-        raise NlpkitError(f"Can't listen on {host}:{port}: {error.strerror}.") from error
+        reason = str(error.strerror).partition(" (while")[0]
+        raise NlpkitError(
+            f"Can't listen on {host}:{port}: {reason}. Choose another --port or --host."
+        ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     batcher = Batcher(limits.max_queue)
     app = create_app(served, batcher, limits, api_key)
@@ -64,11 +67,11 @@ def _load(models: Sequence[str], settings: dict[str, Any]) -> dict[str, Served]:
     served = {}
     names = [user_path(m).resolve().name if user_path(m).is_dir() else m for m in models]
     for model, name in zip(models, names, strict=True):
-        if Index.exists(model):
-            index = Index(model, **settings)
-            own = Served(index.model, index)
-        else:
-            own = Served(load(model, **settings))
+        try:
+            index = Index(model, **settings) if Index.exists(model) else None
+            own = Served(load(model, **settings) if index is None else index.model, index, model)
+        except NlpkitError as error:
+            raise NlpkitError(f"Can't serve {model}: {error}") from error
         # One input now, so that the first request doesn't wait for weights to be packed.
         with suppress(NlpkitError):
             inputs = [["1"] * len(own.model.task.input_columns)]

@@ -25,7 +25,8 @@ class Topics(EncodingTask):
         """Synthetic headlines about two things each."""
         events = {"股价上涨": "财经", "银行降息": "财经", "球队夺冠": "体育", "比赛延期": "体育"}
         events |= {"新片上映": "娱乐", "歌手巡演": "娱乐", "芯片量产": "科技", "火箭升空": "科技"}
-        return [(f"{a}，{b}", f"{events[a]} {events[b]}") for a, b in permutations(events, 2)]
+        pairs = permutations(events, 2)
+        return [(f"{a}，{b}", " ".join(sorted({events[a], events[b]}))) for a, b in pairs]
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:

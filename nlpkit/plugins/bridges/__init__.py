@@ -4,7 +4,7 @@ from nlpkit.core.hooks import Register, hookimpl
 
 _ABOUT = {
     "transformers": "transformers:NAME, on torch: its encoders, decoders and encoder-decoders",
-    "paddlenlp": "paddlenlp:NAME, on paddle: its encoders, to embed, classify and tag",
+    "paddlenlp": "paddlenlp:NAME, on paddle: its encoders and decoders, to embed, classify and tag",
 }
 
 

@@ -99,6 +99,11 @@ class Bridge(Backbone):
     @abstractmethod
     def _states(self, tokens: Tokens) -> Tensor: ...
 
+    def export(self, head: str, paddle: bool) -> Checkpoint:
+        raise NlpkitError(
+            "A bridged model can't be exported. Use it with nlpkit.load, or serve it."
+        )
+
     def cache(self, rows: int) -> Cache:
         return ReplayCache(rows, counts_source=self.family != "encoder-decoder")
 
