@@ -122,3 +122,16 @@ def test_the_paddlenlp_bridge_leaves_the_threads_and_the_root_logger_alone():
     environment = os.environ | {"OMP_NUM_THREADS": "2"}
     output = subprocess.check_output([paddlenlp_python(), "-c", code], env=environment, text=True)
     assert output == "2 []\n"
+
+
+def test_a_published_tagger_predicts_as_it_is(tmp_path):
+    backbone = saved("mpnet", tmp_path)
+    theirs = transformers.AutoModelForTokenClassification.from_pretrained(
+        tmp_path, id2label={0: "B-A", 1: "B-B"}
+    )
+    theirs.save_pretrained(tmp_path)
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path)("公司中标")["input_ids"]
+    expected = theirs(torch.tensor([ids])).logits[0, 1:-1].softmax(-1).max(-1)
+    spans = nlpkit.load(backbone, precision="fp32").predict("公司中标")
+    assert [span["label"] for span in spans] == ["AB"[n] for n in expected.indices]
+    np.testing.assert_allclose([s["score"] for s in spans], expected.values.detach(), atol=1e-5)

@@ -155,6 +155,13 @@ def test_an_unfinished_run_says_so(copiers, tmp_path):
     assert (done.exit_code, "no model until its first evaluation" in done.stderr) == (2, True)
 
 
+def test_a_run_copied_in_part_is_not_taken_for_a_bare_backbone(copiers, tiny_bert, tmp_path):
+    run = shutil.copytree(copiers["unilm-sms"], tmp_path / "run")
+    (run / "run.json").unlink()
+    done = nlpkit("embed", run, "--input", tiny_bert / "vocab.txt", "--output", tmp_path / "a.npy")
+    assert (done.exit_code, "lacks run.json" in done.stderr) == (2, True)
+
+
 def test_settings_as_people_type_them(tiny_bert, tmp_path):
     config, run = tmp_path / "a.toml", tmp_path / "run"
     config.write_text("[train]\nmax-steps = 1\n")

@@ -22,7 +22,7 @@ def refuse_occupied(folder: Path, *ours: str) -> None:
     """Locks, half-written files and the names in `ours` are what a stopped command left."""
     held = (path for path in folder.glob("*") if path.name not in (LOCK, *ours))
     if folder.is_file() or any(not path.match(".*.partial") for path in held):
-        raise NlpkitError(f"{folder} already holds something. Choose another --out, or delete it.")
+        raise NlpkitError(f"{folder} already holds something. Choose another --out.")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from nlpkit.helpers.json_files import read_json
 
 FORMAT = 1
 DESCRIPTION = "run.json"
-_HEAD = "task."
+HEAD = "task."
 
 
 class RunFolder:
@@ -23,7 +23,7 @@ class RunFolder:
     def save(self, task: Task, description: dict[str, Any]) -> None:
         """`description` has the task's name, its settings, and the tokenizer that reads it back."""
         backbone, state = task.backbone.checkpoint(), task.state()
-        head = {_HEAD + name: value for name, value in state.weights.items()}
+        head = {HEAD + name: value for name, value in state.weights.items()}
         files = self._save_tokenizer(task)
         write_checkpoint(Checkpoint(backbone.config, backbone.weights | head), self.path)
         described = {"format": FORMAT, **description, "facts": state.facts, "files": files}
@@ -58,8 +58,8 @@ class RunFolder:
     def read(self) -> tuple[Checkpoint, TaskState]:
         described, checkpoint = self.description(), read_checkpoint(self.path)
         head = {
-            name.removeprefix(_HEAD): checkpoint.weights.pop(name)
+            name.removeprefix(HEAD): checkpoint.weights.pop(name)
             for name in list(checkpoint.weights)
-            if name.startswith(_HEAD)
+            if name.startswith(HEAD)
         }
         return checkpoint, TaskState(head, described["facts"], True, described["settings"])

@@ -15,7 +15,7 @@ from nlpkit.engine.checkpoints import read_checkpoint, refuse_other_formats
 from nlpkit.engine.configs import read_model_config
 from nlpkit.engine.files import user_path
 from nlpkit.engine.hub import find_model
-from nlpkit.engine.run_folder import RunFolder
+from nlpkit.engine.run_folder import DESCRIPTION, HEAD, RunFolder
 from nlpkit.engine.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -112,7 +112,10 @@ class Source:
     @cached_property
     def published(self) -> Checkpoint:
         self.folder = find_model(self._place)
-        return replace(read_checkpoint(self.folder), config=self.config)
+        checkpoint = read_checkpoint(self.folder)
+        if any(name.startswith(HEAD) for name in checkpoint.weights):
+            raise NlpkitError(f"{self.name} is a run that lacks {DESCRIPTION}. Copy it whole.")
+        return replace(checkpoint, config=self.config)
 
     def forget_weights(self) -> None:
         self.__dict__.pop("published", None)
