@@ -83,6 +83,16 @@ def test_an_impossible_pairing_names_the_possible_ones(tmp_path):
     assert f"transformers:{tmp_path}" in invoke("run", "classify", "--backbone", tmp_path).stderr
 
 
+def test_what_a_bridge_cannot_do_is_said(tmp_path, caplog):
+    backbone = saved("mpnet", tmp_path / "model")
+    transformers.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path / "model"
+    ).save_pretrained(tmp_path / "model")
+    with pytest.raises(NlpkitError, match="A bridged model can't be exported"):
+        nlpkit.export(backbone, "transformers", tmp_path / "out")
+    assert "can't use the head of a MPNetForSequenceClassification" in caplog.text
+
+
 def test_a_missing_layer_is_an_error(tmp_path):
     backbone, config = saved("mpnet", tmp_path), tmp_path / "config.json"
     config.write_text(
@@ -112,3 +122,16 @@ def test_the_paddlenlp_bridge_leaves_the_threads_and_the_root_logger_alone():
     environment = os.environ | {"OMP_NUM_THREADS": "2"}
     output = subprocess.check_output([paddlenlp_python(), "-c", code], env=environment, text=True)
     assert output == "2 []\n"
+
+
+def test_a_published_tagger_predicts_as_it_is(tmp_path):
+    backbone = saved("mpnet", tmp_path)
+    theirs = transformers.AutoModelForTokenClassification.from_pretrained(
+        tmp_path, id2label={0: "B-A", 1: "B-B"}
+    )
+    theirs.save_pretrained(tmp_path)
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path)("公司中标")["input_ids"]
+    expected = theirs(torch.tensor([ids])).logits[0, 1:-1].softmax(-1).max(-1)
+    spans = nlpkit.load(backbone, precision="fp32").predict("公司中标")
+    assert [span["label"] for span in spans] == ["AB"[n] for n in expected.indices]
+    np.testing.assert_allclose([s["score"] for s in spans], expected.values.detach(), atol=1e-5)
