@@ -37,3 +37,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'nlpkit' has no attribute {name!r}")
     return getattr(import_module(f"nlpkit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

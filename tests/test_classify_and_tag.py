@@ -239,3 +239,37 @@ def test_fine_tuning_a_published_classifier_keeps_its_labels(transformers, tmp_p
     rows = [(text, ("pos", "neg")[n % 2]) for n, text in enumerate(texts(20))]
     result = nlpkit.run("classify", rows, backbone=published, out=tmp_path / "run", max_steps=1)
     assert nlpkit.load(result.path).predict("你好")["probabilities"]["pos"] > 0.99
+
+
+def test_tags_do_not_choose_the_tokenizer(tiny_bert):
+    rows = [("你好人", "O O B-鑫鑫"), ("天地人", "O O B-淼淼")]
+    assert nlpkit.check("tag", rows, backbone=tiny_bert)["tokenizer"] == "pretrained"
+
+
+def test_a_published_distilbert_classifies_through_the_bridge(transformers, tiny_bert, tmp_path):
+    import torch
+
+    sizes = {"dim": 32, "n_layers": 1, "n_heads": 4, "hidden_dim": 48, "initializer_range": 0.5}
+    config = transformers.DistilBertConfig(vocab_size=TINY["vocab_size"], **sizes)
+    theirs = transformers.DistilBertForSequenceClassification(config).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_bert)
+    for part in (theirs, tokenizer):
+        part.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = theirs(torch.tensor([tokenizer("你好学习")["input_ids"]])).logits.softmax(-1)[0]
+    found = nlpkit.load(f"transformers:{tmp_path}", precision="fp32").predict("你好学习")
+    assert list(found["probabilities"].values()) == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_metric_that_doesnt_suit_the_labels_is_refused_before_training(tiny_bert, tmp_path):
+    rows, steps = [(text, ("pos", "neg")[n % 2]) for n, text in enumerate(texts(20))], []
+    with pytest.raises(NlpkitError, match="spearman needs numbers"):
+        nlpkit.run(
+            "classify",
+            rows,
+            backbone=tiny_bert,
+            out=tmp_path,
+            metric="spearman",
+            on_step=steps.append,
+        )
+    assert not steps

@@ -150,6 +150,7 @@ def their_outputs(name):
     auto = "AutoModelForSeq2SeqLM" if config.is_encoder_decoder else "AutoModelForCausalLM"
     model = getattr(transformers, auto).from_pretrained(folder)
     own = dict((getattr(config, "task_specific_params", None) or {}).get("summarization", {}))
+    own = {} if name.startswith("flan") else own
     prefix = own.pop("prefix", "")
     own = {k: v for k, v in own.items() if k != "max_length"} or {"no_repeat_ngram_size": 3}
     expected = {}
@@ -170,7 +171,7 @@ def their_outputs(name):
 @pytest.mark.parametrize("name", ["t5-small", "flan-t5-small", "bart-large-cnn", "distilgpt2"])
 def test_published_models_generate_token_for_token(name, backend_name, device, backend):
     expected = their_outputs(name)
-    given = {"no_repeat_ngram": 3} if name == "distilgpt2" else {}
+    given = {"no_repeat_ngram": 3} if name in ("distilgpt2", "flan-t5-small") else {}
     machine = {"backend": backend_name, "device": device, "precision": "fp32"}
     model = nlpkit.load(name, task="pegasus", max_target_length=64, **machine, **given)
     model.task.tokenizer.decode = list
@@ -188,3 +189,23 @@ def test_a_published_summariser_needs_no_training(tmp_path):
     assert "park" in summary and 20 < len(summary.split()) < len(ARTICLES[0].split())
     assert empty == ""
     assert nlpkit.load("distilgpt2", max_target_length=4).predict("One, two, three,").strip()
+
+
+def test_check_does_not_call_an_unread_head_missing(tiny_bert, caplog):
+    with caplog.at_level("INFO", "nlpkit"):
+        nlpkit.check("unilm-sms", [("你好", "天地")], backbone=tiny_bert)
+    assert "Vocabulary" in caplog.text
+    assert "language-model head" not in caplog.text
+
+
+@pytest.mark.weights
+def test_t5_follows_an_instruction_that_a_text_brings(caplog):
+    model = nlpkit.load("t5-small", precision="fp32")
+    texts = ["translate English to German: The house is wonderful.", f"summarize: {ARTICLES[0]}"]
+    translation, summary = model.predict(texts)
+    assert (translation, caplog.text.count("is put before")) == ("Das Haus ist wunderbar.", 0)
+    assert (model.predict(ARTICLES[0]), caplog.text.count("is put before")) == (summary, 1)
+    other = nlpkit.load("t5-small", precision="fp32", prefix="")
+    assert other.predict("cola sentence: The book is good.") == "acceptable"
+    flan = nlpkit.load("flan-t5-small", precision="fp32")
+    assert flan.predict("Is this review positive or negative? I loved it.") == "positive"

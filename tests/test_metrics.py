@@ -126,7 +126,7 @@ def test_sides_that_cannot_be_compared_are_pointed_out(caplog):
     with pytest.raises(NlpkitError, match="Spans can't be compared"):
         score("f1", [[]], ["O O"])
     assert score("accuracy", ["pos"], ["1"]) == {"accuracy": 0}
-    assert "same names" in caplog.text
+    assert "different names" in caplog.text
 
 
 def test_the_best_of_several_references_counts():

@@ -104,7 +104,7 @@ def test_search_health_and_openapi(client):
         ({"inputs": ["a" * 60_000]}, 413, "50,000 bytes"),
         ({"inputs": ["a"] * 257}, 413, "256 inputs"),
         ({"inputs": ["a" * 20_001]}, 413, "20,000 characters"),
-        ({"inputs": [["a", "b"]]}, 400, "2 values where it needs 1"),
+        ({"inputs": [["a", "b"]]}, 400, "and has 2 values"),
         ({"inputs": ["\ud83d"]}, 400, "half of a character"),
         ({"inputs": [1]}, 422, '"inputs" must be a text or a list of texts.'),
         ({"prompt": "a"}, 422, '"inputs": Field required. "prompt": Extra'),

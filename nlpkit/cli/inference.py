@@ -182,7 +182,7 @@ def _check_sources(texts: tuple[str, ...], input_file: str | None, output: str |
 def _report_written(count: int, output: str, as_json: bool) -> None:
     from nlpkit.cli import terminal
 
-    terminal.err.print(f"Wrote {count} records to {output}")
+    terminal.err.print(f"Wrote {count} record{'s' * (count != 1)} to {output}")
     if as_json:
         print_json({"path": output, "rows": count})
 

@@ -45,6 +45,8 @@ class Changes:
     """The number of task ids that `Tokens` will carry."""
     random_seed: int | None = None
     """If given, start from random weights."""
+    trains: bool = True
+    """If not, the weights may share the checkpoint's memory."""
 
 
 class Backbone(ABC):

@@ -26,6 +26,8 @@ def read_model_config(folder: Path) -> dict[str, Any]:
     if path is None:
         inside = ", ".join(map(str, model_folders(folder)[:5]))
         mend = f" Give a model's own folder: {inside}" if inside else ""
+        if any(folder.glob("*.usearch")):
+            mend = " It is an index: use `nlpkit search`."
         raise NlpkitError(f"{folder} has no config.json or model_config.json.{mend}")
     config = read_json(path)
     if not isinstance(config, dict):

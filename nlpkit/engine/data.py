@@ -331,7 +331,7 @@ def iterate_rows(data: Iterable[Any]) -> Iterator[Any]:
 def as_row(cells: Sequence[Any], columns: Sequence[Column]) -> Row:
     if len(cells) != len(columns):
         names = ", ".join(column.name for column in columns)
-        raise NlpkitError(f"there are {len(cells)} values where it needs {len(columns)} ({names})")
+        raise NlpkitError(f"it needs {names}, and has {len(cells)} value{'s' * (len(cells) != 1)}")
     return tuple(map(_as_text, cells, columns))
 
 

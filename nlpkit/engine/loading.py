@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from nlpkit.core.backend import Backend
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.core.settings import Settings
-from nlpkit.core.task import LIST_SEPARATOR, Row, Task, TaskState
+from nlpkit.core.task import Row, Task, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.engine.model import Model
 from nlpkit.engine.processes import place
@@ -24,6 +24,7 @@ from nlpkit.engine.settings import (
     refuse_unknown,
 )
 from nlpkit.engine.sources import Source
+from nlpkit.engine.splits import row_texts
 from nlpkit.engine.vocabulary import Vocabulary, check_size, fit_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,8 @@ def trained_model(
     state: TaskState,
 ) -> Model:
     """A model of `source`'s architecture, with these weights."""
-    backbone = source.kind(checkpoint, backend, Changes(lm_head=choices.task.predicts_tokens()))
+    changes = Changes(lm_head=choices.task.predicts_tokens(), trains=False)
+    backbone = source.kind(checkpoint, backend, changes)
     task = choices.task(choices.task_settings, backbone, tokenizer, choices.decoder, state)
     return Model(task, choices, source.lasting_name, source.folder)
 
@@ -116,12 +118,8 @@ def prepare_task(
     source: Source | None = None,
 ) -> tuple[Task, Vocabulary]:
     """The task on its pretrained backbone, with a tokenizer and facts from these rows."""
-
-    def texts() -> Iterator[str]:
-        return (text.replace(LIST_SEPARATOR, "") for row in rows for text in row)
-
     kind, source = choices.task, source or Source.for_task(recipe.backbone, choices.task_name)
-    vocabulary = fit_vocabulary(source, kind, recipe, texts)
+    vocabulary = fit_vocabulary(source, kind, recipe, lambda: row_texts(kind, rows))
     facts = kind.study(rows, vocabulary.tokenizer, choices.task_settings)
     if recipe.from_scratch:
         checkpoint, state = Checkpoint(source.config, {}), TaskState()

@@ -117,7 +117,11 @@ class Model:
                 f"score has {len(inputs[0])}. Check its columns, or pass --columns."
             )
         for name, metric in self.choices.metrics.items():
-            metric_inputs(name, metric, references, "reference")
+            sample = metric_inputs(name, metric, references, "reference")[:1]
+            if metric.takes is object:  # then only computing shows whether it suits them
+                metric.compute(
+                    [own[0] if metric.several_references else own for own in sample], sample
+                )
         return inputs, references
 
     def evaluate_rows(self, rows: list[Row], calibrate: bool = False) -> Evaluation:

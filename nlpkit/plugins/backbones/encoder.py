@@ -175,7 +175,8 @@ class Encoder(Transformer):
         weights = {}
         head = {ours: weight for ours, weight in self._table.items() if ours.startswith("head.")}
         if head and all(find(weight.names[0]) is None for weight in head.values()):
-            logger.info("The backbone has no language-model head, so a new one is trained.")
+            if find(self._table["words.weight"].names[0]) is not None:  # else all are new
+                logger.info("The backbone has no language-model head, so a new one is trained.")
             weights = {ours: weight.fresh(ours, rng) for ours, weight in head.items()}
         tasks = self._table.get("tasks.weight")
         if tasks and tasks.shape[0] > self._stored_tasks:

@@ -109,10 +109,9 @@ class Transformer(Backbone):
         if changes.origins is not None:
             self._move_vocabulary(weights, changes.origins)
         self.vocabulary_size = self.config.vocab_size
+        fixed = self.constant_weights if changes.trains else self._table
         self._weights = {
-            name: (backend.tensor if name in self.constant_weights else backend.parameter)(
-                weights.pop(name)
-            )
+            name: (backend.tensor if name in fixed else backend.parameter)(weights.pop(name))
             for name in self._table
         }
         self.parameters = {k: v for k, v in self._weights.items() if k not in self.constant_weights}

@@ -44,7 +44,7 @@ def _comparable(*sides: Sequence[Any]) -> list[list[Any]]:
     if set(predicted).isdisjoint(wanted):
         logger.warning(
             "No predicted label, such as %.30r, is among the references, such as %.30r. "
-            "Check that both use the same names.",
+            "The model is poor, or the two use different names.",
             predicted[0],
             wanted[0],
         )

@@ -18,6 +18,7 @@ from nlpkit.plugins.tasks.demos import topics
 from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask, Framed
 from nlpkit.plugins.tasks.published_heads import exported_head, published_head
 
+_POOL_ACTIVATIONS = {"electra": "gelu", "distilbert": "relu"}
 _FIRST_OF_A_PAIR = ("text_a", "sentence1", "premise", "query", "question")
 
 
@@ -54,7 +55,7 @@ class Classify(EncodingTask):
         state = published_head(
             checkpoint,
             "ForSequenceClassification",
-            activation="gelu" if config["model_type"] == "electra" else "tanh",
+            activation=_POOL_ACTIVATIONS.get(config["model_type"], "tanh"),
             problem=config.get("problem_type"),
         )
         # A model with one output is a cross-encoder.

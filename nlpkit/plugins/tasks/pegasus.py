@@ -1,5 +1,7 @@
 """Summaries and titles (Zhang et al., 2020), on any backbone that can write from a source."""
 
+import copy
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
@@ -17,6 +19,8 @@ from nlpkit.plugins.tasks.generation.published import CONTINUES, TRANSLATES, pub
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask, joined
 
 _USUAL_LONGEST_OUTPUT = 128
+_T5_INSTRUCTION = re.compile(r"\s*(summarize|translate (\w+ )*to \w+):", re.IGNORECASE)
+_CUT = "Texts longer than {} tokens are read only that far."
 
 
 class PegasusSettings(GeneratingSettings):
@@ -97,7 +101,19 @@ class Pegasus(GeneratingTask):
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         texts = [self._source(text) for (text,) in inputs]
-        return self.write(texts, batch_size, "Texts longer than {} tokens are read only that far.")
+        least = self.facts.get("summary_min_length") if self.facts.get("published") else None
+        if not least or getattr(self.decoder.settings, "min_length", None) != least:
+            return self.write(texts, batch_size, _CUT)
+        # Held to a summary's least length, T5 would pad a translation with inventions.
+        free, own = copy.copy(self), self.facts["prefix"]
+        free.decoder = type(self.decoder)(
+            self.decoder.settings.model_copy(update={"min_length": 0})
+        )
+        outputs: dict[str, Any] = {}
+        for task, is_summary in ((self, True), (free, False)):
+            part = [text for text in texts if text.lower().startswith(own.lower()) == is_summary]
+            outputs.update(zip(part, task.write(part, batch_size, _CUT), strict=True))
+        return [outputs[text] for text in texts]
 
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
         references = [_references(title) for _, title in rows]
@@ -114,7 +130,12 @@ class Pegasus(GeneratingTask):
         return str(self.facts.get("prefix", "") if given is None else given)
 
     def _source(self, cell: str) -> str:
-        return self.prefix + joined(cell) if cell.strip() else ""
+        prefix = self.prefix
+        if prefix and self.facts.get("published") and self.settings.prefix is None:
+            if _T5_INSTRUCTION.match(cell):
+                return joined(cell).lstrip()
+            self.warn_once(f"{prefix!r} is put before each text. To stop that, add --set prefix=")
+        return prefix + joined(cell) if cell.strip() else ""
 
 
 def _references(cell: str) -> list[str]:

@@ -12,11 +12,12 @@ from nlpkit.core.task import Export, Task, TaskState
 _OUR_NAMES = {
     "pooler.dense": "pool",
     "classifier.dense": "pool",
+    "pre_classifier": "pool",
     "classifier.out_proj": "classifier",
     "classifier": "classifier",
 }
 _WITH_POOLER = ("bert", "ernie")
-_WITH_KNOWN_HEADS = (*_WITH_POOLER, "roberta", "xlm-roberta", "electra")
+_WITH_KNOWN_HEADS = (*_WITH_POOLER, "roberta", "xlm-roberta", "electra", "distilbert")
 
 
 def published_head(checkpoint: Checkpoint, architecture: str, **facts: Any) -> TaskState:

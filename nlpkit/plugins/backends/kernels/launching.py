@@ -69,7 +69,7 @@ class _StoredKernel(FunctionCache):  # type: ignore[misc]
             with suppress(OSError):
                 self.flush()
         if found is None:
-            _announce("That is needed only once.")
+            _announce("That is needed once for each precision.")
         return found
 
     def save_overload(self, signature: Any, compiled: Any) -> None:

@@ -1,6 +1,7 @@
 """A published generator's own settings, read from and written as transformers' files."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,8 @@ _UNSUPPORTED = (
 # These count a decoder's prompt too, and give way to those that count new tokens alone.
 _TOTAL_LENGTHS = {"max_length": "max_new_tokens", "min_length": "min_new_tokens"}
 GENERATION_KEYS = {*_OUR_NAMES, *_TOTAL_LENGTHS, "do_sample"}
+# It follows any instruction, and only its name tells that its config's tasks are left over from T5.
+_FLAN = re.compile("flan-t5-(small|base|large|x?xl)(/snapshots/|$)")
 CONTINUES = ("LMHeadModel", "ForCausalLM")
 TRANSLATES = ("ForConditionalGeneration", "WithLMHeadModel")
 
@@ -47,7 +50,8 @@ def published_generator(checkpoint: Checkpoint, folder: Path, kinds: tuple[str, 
     # 20 is transformers' default, which old configs spell out.
     theirs = {key: value for key, value in config.items() if (key, value) != ("max_length", 20)}
     theirs |= optional_json(folder / "generation_config.json")
-    theirs |= (config.get("task_specific_params") or {}).get("summarization", {})
+    if not _FLAN.search(folder.resolve().as_posix()):
+        theirs |= (config.get("task_specific_params") or {}).get("summarization", {})
     theirs = {key: value for key, value in theirs.items() if value is not None}
     settings = {ours: theirs[name] for name, ours in _OUR_NAMES.items() if name in theirs}
     if isinstance(last := settings.get("forced_last_id"), list):
@@ -63,6 +67,8 @@ def published_generator(checkpoint: Checkpoint, folder: Path, kinds: tuple[str, 
     if config.get("is_encoder_decoder", "d_model" in config):
         # transformers counts the decoder's start token in both lengths.
         settings.setdefault("min_length", max(0, theirs.get("min_length", 0) - 1))
+        if facts["prefix"]:
+            facts["summary_min_length"] = settings["min_length"]
         if "max_length" in theirs:
             settings["max_target_length"] = theirs["max_length"] - 1
     else:
