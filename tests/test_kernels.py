@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -163,33 +164,38 @@ def test_a_nan_shows_in_its_own_rows_and_no_others(ops):
     assert np.isnan(y[:, 0]).tolist() == [True] * 4 + [False] * 9
 
 
-def test_kernels_are_stored_load_alone_and_are_made_again_if_damaged(backend_name, tmp_path):
-    """Loading without Numba's library uses a private method. This fails if that changes."""
-    code = f"""
+ONE_NORM = """
 import logging, os, signal, sys, numpy as np
 from nlpkit.core.registry import registry
 logging.basicConfig(level="INFO", stream=sys.stdout, format="%(message).9s")
-ops = registry().load("backend", {backend_name!r})("cpu", "fp32")
+ops = registry().load("backend", sys.argv[1])("cpu", "fp32")
 def norm():
     with ops.inference():
         x, weight = ops.tensor(np.full((9, 1), -3, "f4")), ops.tensor(np.ones(1, "f4"))
         return ops.numpy(ops.layer_norm(x, weight, None, 0)).sum()
 print(norm(), "numba.np.arraymath" in sys.modules, flush=True)
-if not os.fork():
-    signal.alarm(60)
-    os._exit(int(norm() != -9))
-assert os.wait()[1] == 0
 """
 
-    def printed():
-        environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "2"}
-        return subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
 
-    assert printed() == "Compiling\n-9.0 True\n"
+def printed(code, backend_name, **environment):
+    command, two = [sys.executable, "-c", code, backend_name], {"OMP_NUM_THREADS": "2"}
+    return subprocess.check_output(command, env=os.environ | two | environment, text=True)
+
+
+def test_kernels_are_stored_load_alone_and_are_made_again_if_damaged(backend_name, tmp_path):
+    """Loading without Numba's library uses a private method. This fails if that changes."""
+    run = partial(printed, ONE_NORM, backend_name, NUMBA_CACHE_DIR=str(tmp_path))
+    assert run() == "Compiling\n-9.0 True\n"
     [index] = tmp_path.rglob("*.nbi")
     index.write_bytes(index.read_bytes()[:40])
-    assert printed() == "Compiling\n-9.0 True\n"
-    assert printed() == "-9.0 False\n"
+    assert run() == "Compiling\n-9.0 True\n"
+    assert run() == "-9.0 False\n"
+
+
+def test_with_torch_a_forked_child_can_predict():
+    make_backend("torch")
+    forks = "os.wait() if os.fork() else (signal.alarm(60), print('child', norm()))"
+    assert printed(ONE_NORM + forks, "torch").endswith("child -9.0\n")
 
 
 def test_int8_needs_the_kernels(backend_name):
