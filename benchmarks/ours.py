@@ -129,4 +129,4 @@ def command(case):
     def turn(warming):
         subprocess.run(list(map(str, case["command"])), check=True, capture_output=True)
 
-    return turn, "fp32"
+    return turn, None

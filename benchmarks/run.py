@@ -127,9 +127,8 @@ def race(title, work, arguments, scratch):
             print(f"{own.name:38} did not run: {own.failure[:200]}")
             continue
         precision = own.report["precision"]
-        share = work.operations and work.operations * own.rate / matmul_rate(
-            precision, arguments.device
-        )
+        operations = work.operations * own.rate if precision else 0
+        share = operations and operations / matmul_rate(precision, arguments.device)
         print(
             f"{own.name:38}{own.rate:11.2f}{own.rate / best:12.2f}{own.report['megabytes']:9.0f}"
             f"{f'{share:.0%}' if share else '':>9}  {agreement(own.outputs, reference)}",

@@ -117,6 +117,20 @@ def test_attention_under_any_visibility(ops, seed, lengths, width, masked, biase
     np.testing.assert_allclose(found, expected, atol=10 * TOLERANCES[ops.precision])
 
 
+@given(seed=seeds, width=st.integers(1, 300), k=st.integers(1, 70))
+def test_scores_with_ties_and_banned_tokens(backend_name, seed, width, k):
+    ops, rng, k = make_backend(backend_name), np.random.default_rng(seed), min(k, width)
+    x = rng.choice([-np.inf, -200, *range(-30, 0)], (3, width)).astype("f4")
+    x[:, rng.integers(width)] = -3
+    with ops.inference():
+        logs = ops.numpy(ops.log_softmax(ops.tensor(x)))
+        values, columns = ops.top_k(ops.tensor(x), k)
+    np.testing.assert_allclose(logs, log_softmax(x.astype("f8")), rtol=1e-6, atol=2e-6)
+    np.testing.assert_array_equal(values, -np.sort(-x)[:, :k])
+    np.testing.assert_array_equal(np.take_along_axis(x, columns, 1), values)
+    assert all(len(set(row)) == k for row in columns)
+
+
 @pytest.mark.parametrize("model_type", ["bert", "t5", "pegasus", "gpt2"])
 @pytest.mark.parametrize("decoder", ["speculative", "beam"])
 def test_generating_equals_the_frameworks_own_path(model_type, decoder, backend_name, tmp_path):

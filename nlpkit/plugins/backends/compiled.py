@@ -14,7 +14,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.backends.eager import EagerBackend, EagerSettings
-from nlpkit.plugins.backends.kernels import plans
+from nlpkit.plugins.backends.kernels import plans, scores
 from nlpkit.plugins.backends.kernels.launching import use_threads_of
 from nlpkit.plugins.backends.kernels.linear import Linear
 from nlpkit.plugins.backends.kernels.norm import Norm
@@ -72,6 +72,9 @@ class CompiledBackend(EagerBackend):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float
     ) -> Tensor: ...
 
+    @abstractmethod
+    def _own_log_softmax(self, x: Tensor) -> Tensor: ...
+
     @property
     def _uses_kernels(self) -> bool:
         return self._has_kernels and not self._records_gradients()
@@ -113,10 +116,8 @@ class CompiledBackend(EagerBackend):
         activation: str | None,
         residual: Array | None,
     ) -> Tensor:
-        linear, rows = (
-            self._made(partial(Linear, precision=self.precision), weight, bias),
-            self._view(x),
-        )
+        linear = self._made(partial(Linear, precision=self.precision), weight, bias)
+        rows = self._view(x)
         out = self._empty(len(rows), linear.outputs)
         linear(self._view(out), rows, activation, residual)
         return out
@@ -129,12 +130,17 @@ class CompiledBackend(EagerBackend):
         norm(self._view(out), rows, eps)
         return out
 
+    def log_softmax(self, x: Tensor) -> Tensor:
+        if not self._uses_kernels:
+            return self._own_log_softmax(x)
+        out = self._empty(*x.shape)
+        scores.log_softmax(self._view(out), self._view(x))
+        return out
+
     def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
-        if k > 1 or not self._uses_kernels:
-            return super().top_k(x, k)
-        scores = self._view(x)  # NumPy's argmax is vectorised, and the frameworks' isn't
-        best = scores.argmax(axis=1, keepdims=True)
-        return np.take_along_axis(scores, best, axis=1), best
+        if self._uses_kernels and k <= scores.MOST_KEPT:
+            return scores.top_k(self._view(x), k)
+        return super().top_k(x, k)
 
     def cache(self, rows: int) -> Cache:
         return plans.KernelCache(self, rows) if self._uses_kernels else super().cache(rows)

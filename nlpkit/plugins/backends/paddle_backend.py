@@ -259,7 +259,7 @@ class PaddleBackend(CompiledBackend):
     def softmax(self, x: Tensor) -> Tensor:
         return functional.softmax(x)
 
-    def log_softmax(self, x: Tensor) -> Tensor:
+    def _own_log_softmax(self, x: Tensor) -> Tensor:
         # Paddle's own takes time quadratic in the row's length on the CPU.
         x = self.float32(x)
         shifted = x - x.max(-1, keepdim=True).detach()

@@ -244,7 +244,7 @@ class TorchBackend(CompiledBackend):
     def softmax(self, x: Tensor) -> Tensor:
         return x.softmax(-1)
 
-    def log_softmax(self, x: Tensor) -> Tensor:
+    def _own_log_softmax(self, x: Tensor) -> Tensor:
         return x.log_softmax(-1, dtype=torch.float32)
 
     def cross_entropy(self, logits: Tensor, labels: Array) -> Tensor:
