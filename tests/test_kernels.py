@@ -1,6 +1,5 @@
 """The CPU kernels, against NumPy in float64 and against the frameworks' own operations."""
 
-import math
 import os
 import subprocess
 import sys
@@ -17,17 +16,10 @@ from nlpkit import NlpkitError
 from nlpkit.core.backend import Heads
 from nlpkit.core.tokens import Tokens
 from nlpkit.plugins.backends.kernels.vectors import supports
+from nlpkit.testing.backends import ACTIVATIONS
 
 pytestmark = pytest.mark.skipif(not supports("fp32"), reason="the kernels need AVX2")
 
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": lambda x: np.maximum(x, 0),
-    "tanh": np.tanh,
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
-    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
-    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
-}
 TOLERANCES = {"fp32": 2e-6, "bf16": 8e-3, "int8": 2e-2}
 ROWS = [("加微信领红包" * 14, "加微信"), ("你好", "你好学习"), ("公司中标", "金额"), ("天地", "人")]
 seeds = st.integers(0, 2**32)

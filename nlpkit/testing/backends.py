@@ -12,12 +12,12 @@ from nlpkit.core.tokens import Array, Tokens
 from nlpkit.testing.backbones import check_backbone
 from nlpkit.testing.expecting import exact_backend, expect_alike
 
-_ACTIVATIONS: dict[str | None, Callable[[Array], Any]] = {
+ACTIVATIONS: dict[str | None, Callable[[Array], Any]] = {
     None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
     "tanh": np.tanh,
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
 }
 
@@ -35,7 +35,7 @@ def check_backend(name: str, device: str = "cpu") -> None:
     with ops.inference():
         cases = {
             f"linear with {kind}": (ops.linear(tx, tw, tb, kind), activation(x @ w.T + b))
-            for kind, activation in _ACTIVATIONS.items()
+            for kind, activation in ACTIVATIONS.items()
         } | {
             "add_linear": (ops.add_linear(tx, tx, tw, tb, 0.5), x + x @ w.T + b),
             "matmul": (ops.matmul(tx, tw, transpose_b=True), x @ w.T),

@@ -1,6 +1,7 @@
 """Attention over packed tokens, planned once per batch."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -101,8 +102,7 @@ class PlannedAttention(Backend):
         """`queries` and `keys` are their positions, as [rows or 1, count]."""
         if heads.bias is None or heads.bucket is None:
             return mask
-        least = int(keys.min() - queries.max())
-        buckets = heads.bucket(np.arange(least, keys.max() - queries.min() + 1))
+        least, buckets = offset_buckets(heads.bucket, queries, keys)
         cells = buckets[keys[:, None, :] - queries[:, :, None] - least] * heads.count
         cells = cells[:, None] + np.arange(heads.count).reshape(-1, 1, 1)
         bias = self.lower(self.take(heads.bias.reshape([-1, 1]), cells).reshape(cells.shape))
@@ -168,6 +168,14 @@ class PlannedAttention(Backend):
         if group.mask is not None:
             scores += group.mask
         return self.matmul(self.dropout(self.softmax(scores), dropout), values)
+
+
+def offset_buckets(
+    bucket: Callable[[Array], Array], queries: Array, keys: Array
+) -> tuple[int, Array]:
+    """The least offset from a query's position to a key's, and each offset's bucket from there."""
+    least = int(keys.min() - queries.max())
+    return least, bucket(np.arange(least, keys.max() - queries.min() + 1))
 
 
 def _like_lengths(lengths: list[int], tolerance: int) -> list[int]:

@@ -106,9 +106,7 @@ class Pegasus(GeneratingTask):
             return self.write(texts, batch_size, _CUT)
         # Held to a summary's least length, T5 would pad a translation with inventions.
         free, own = copy.copy(self), self.facts["prefix"]
-        free.decoder = type(self.decoder)(
-            self.decoder.settings.model_copy(update={"min_length": 0})
-        )
+        free.decoder = self.decoder_with_minimum(0)
         outputs: dict[str, Any] = {}
         for task, is_summary in ((self, True), (free, False)):
             part = [text for text in texts if text.lower().startswith(own.lower()) == is_summary]

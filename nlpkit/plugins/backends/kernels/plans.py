@@ -7,6 +7,7 @@ import numpy as np
 
 from nlpkit.core.backend import Backend, Heads
 from nlpkit.core.tokens import Array, Tokens, grid
+from nlpkit.plugins.backends.attention import offset_buckets
 from nlpkit.plugins.backends.cache import LaneCache
 from nlpkit.plugins.backends.kernels.attention import Layout, attend, new_stores
 from nlpkit.plugins.backends.kernels.tiles import LOG2_E, aligned
@@ -68,8 +69,7 @@ def plan_attention(ops: Backend, tokens: Tokens, heads: Heads, cache: KernelCach
         lengths = (seen * np.arange(1, seen.shape[1] + 1)).max(axis=1)
     bias: Any = _NO_BIAS
     if heads.bias is not None and heads.bucket is not None:
-        least = key_positions.min() - tokens.positions.max()
-        buckets = heads.bucket(np.arange(least, key_positions.max() - tokens.positions.min() + 1))
+        least, buckets = offset_buckets(heads.bucket, tokens.positions, key_positions)
         table = np.ascontiguousarray(ops.numpy(heads.bias)[buckets].T) * np.float32(LOG2_E)
         bias = table, -least - tokens.positions[cells], key_positions
     arrays = map(np.ascontiguousarray, (cells, cells, slots, lengths, sees.view(np.uint8), *bias))

@@ -207,14 +207,15 @@ class GeneratingTask(Task):
         least = self.total_lengths.get("min_length", 0) - len(self.opening)
         done, most_tokens = {}, _MOST_SOURCE_TOKENS[self.backend.device]
         for owed, group in groupby(pending, lambda job: max(0, least - len(job[0]))):
-            decoder = self.decoder
-            if owed:
-                decoder = type(decoder)(decoder.settings.model_copy(update={"min_length": owed}))
+            decoder = self.decoder_with_minimum(owed) if owed else self.decoder
             for batch in batches(list(group), lambda job: len(job[0]), batch_size, most_tokens):
                 step = self.step([source for source, _ in batch], [limit for _, limit in batch])
                 for job, outputs in zip(batch, decoder.decode(step), strict=True):
                     done[job] = [self.spell(job[0], ids) for ids in outputs]
         return [list(done.get(job) or [""] * self.decoder.results) for job in jobs]
+
+    def decoder_with_minimum(self, length: int) -> Decoder:
+        return type(self.decoder)(self.decoder.settings.model_copy(update={"min_length": length}))
 
     def spell(self, source: Sequence[int], output: Sequence[int]) -> str:
         return self.tokenizer.decode(output)
