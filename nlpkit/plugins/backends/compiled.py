@@ -42,7 +42,8 @@ class CompiledBackend(EagerBackend):
         self._attends_in_bf16 = self.precision != "fp32" and supports("bf16")
         if self.precision == "int8" and not self._has_kernels:
             raise NlpkitError(
-                "int8 needs a CPU with VNNI, on Linux, and kernels=true. Use --precision auto."
+                "int8 is for predicting on a CPU with VNNI, on Linux, with kernels=true. "
+                "Use --precision auto."
             )
 
     def _gains_from_kernels(self) -> bool:
