@@ -15,6 +15,7 @@ from nlpkit.core.registry import registry
 from nlpkit.engine.data import labelled_rows
 from nlpkit.engine.hub import find_model
 from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type
+from nlpkit.plugins.tasks.generation.task import joined
 
 BERT = "bert-base-chinese"
 # Multiplications and additions in the linear layers, for one token.
@@ -174,9 +175,7 @@ def generate(arguments, scratch, name, folder, texts, most_in, out):
 
 
 def t5(arguments, scratch):
-    texts = [
-        f"summarize: {t}".replace("\x02", " ") for t in distinct("scitldr/dev.jsonl", "pegasus", 64)
-    ]
+    texts = [f"summarize: {joined(t)}" for t in distinct("scitldr/dev.jsonl", "pegasus", 64)]
     return generate(arguments, scratch, "t5-small", find_model("t5-small"), texts, 256, 48)
 
 
@@ -230,7 +229,10 @@ TRAINING = {
 def training_case(task, steps=None):
     """Batches as an epoch grouped by length would have them, spread evenly over the lengths."""
     name, backbone, size, usual_steps = TRAINING[task]
-    found = [(*row[:-1], row[-1].split("\x02")[0]) for row in rows(name, task)]
+    found = [
+        (*map(joined, texts), last if isinstance(last, str) else last[0])
+        for *texts, last in rows(name, task)
+    ]
     found.sort(key=lambda row: sum(map(len, row)))
     starts = [
         int((n + 0.5) / (steps or usual_steps) * len(found)) for n in range(steps or usual_steps)

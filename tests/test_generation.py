@@ -196,8 +196,8 @@ def test_paddlenlps_separators_are_no_part_of_a_text_to_continue(lively_bert, ba
 
 def test_a_title_of_separated_tokens_is_one_reference(tiny_bert, backend_name):
     task = make_task("pegasus", tiny_bert, make_backend(backend_name))
-    rows = [("天", "\x02".join(["2020", *"中标 a"])), ("天", "中标\x02公司中标")]
-    assert task.questions(rows)[1] == ["2020中标 a", ["中标", "公司中标"]]
+    rows = [("天", "\x02".join(["2020", *"中标 a"])), ("天", "公司\x02中标"), ("天", ("中", "标"))]
+    assert task.questions(rows)[1] == ["2020中标 a", "公司中标", ["中", "标"]]
 
 
 @pytest.mark.parametrize("model_type", ["bert", "t5", "gpt2"])

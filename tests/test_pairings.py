@@ -84,6 +84,6 @@ def test_summaries_take_lists_of_sentences_and_of_references(tmp_path):
     result = nlpkit.run("pegasus", rows, backbone=backbone, max_steps=2, out=tmp_path / "run")
     assert result.dev.samples[0]["reference"][1] == "a red item"
     task = nlpkit.load(result.path).task
-    examples = task.encode([("a.\x02b.", "c\x02d e")])
+    examples = task.encode([(("a.", "b."), ("c", "d e"))])
     assert [task.tokenizer.decode(example.data.target) for example in examples] == ["c", "d e"]
     assert task.tokenizer.decode(examples[0].data.source) == "a. b."

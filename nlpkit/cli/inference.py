@@ -14,6 +14,7 @@ from nlpkit.cli.shared import (
     on_devices,
     output_option,
     print_json,
+    reading_from,
     reporting,
     settings_from,
     task_option,
@@ -50,13 +51,16 @@ def predict(
     from nlpkit.engine.loading import load
 
     _check_sources(texts, input_file, output)
+    reading = reading_from(flags)
     loaded = load(model, **settings_from(pairs, flags))
     loaded.task.require_predictions()
     width = len(loaded.task.input_columns)
     if len(texts) % width:
         raise NlpkitError(f"This model reads {width} texts at a time, and was given {len(texts)}.")
     typed = [texts[n : n + width] for n in range(0, len(texts), width)]
-    inputs = loaded.read_inputs(input_file or typed, columns if input_file else range(1, width + 1))
+    inputs = loaded.read_inputs(
+        input_file or typed, columns if input_file else range(1, width + 1), **reading
+    )
     if output:
         count = bulk.predict_to_file(loaded, inputs, output, terminal.counted)
         _report_written(count, output, as_json)
@@ -92,7 +96,7 @@ def embed(
     from nlpkit.engine.loading import load
     from nlpkit.engine.model import TEXT
 
-    inputs = data.input_dataset(input_file, [TEXT], [], columns)
+    inputs = data.input_dataset(input_file, [TEXT], [], columns, **reading_from(flags))
     loaded = load(model, **settings_from(pairs, flags))
     count = bulk.embed_to_file(loaded, inputs, output, terminal.counted)
     terminal.err.print(f"Wrote {count} vectors of {loaded.dimension} numbers to {output}")
@@ -119,8 +123,9 @@ def index(
     from nlpkit.cli import terminal
     from nlpkit.engine.index import Index
 
+    reading = reading_from(flags)
     collection = Index(out, model, **settings_from(pairs, flags))
-    added = collection.add(input_file, columns, terminal.counted)
+    added = collection.add(input_file, columns, terminal.counted, **reading)
     terminal.err.print(f"Added {added} rows to {out}, which now has {len(collection)}")
     if as_json:
         print_json({"path": out, "added": added, "rows": len(collection)})
@@ -154,7 +159,7 @@ def search(
     from nlpkit.engine.model import TEXT
 
     _check_sources(queries, input_file, output)
-    inputs = data.input_dataset(input_file or queries, [TEXT], [], columns)
+    inputs = data.input_dataset(input_file or queries, [TEXT], [], columns, **reading_from(flags))
     count = inputs.count()
     results = Index(folder, model, **settings_from(pairs, flags)).stream(inputs.rows(), k)
     records = map(outputs.with_output, inputs.records(), results)

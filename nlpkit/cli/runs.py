@@ -13,6 +13,7 @@ from nlpkit.cli.shared import (
     model_options,
     part_options,
     print_json,
+    reading_from,
     reporting,
     set_option,
     settings_from,
@@ -112,7 +113,8 @@ def evaluate(
     from nlpkit.cli import terminal
     from nlpkit.engine.loading import load
 
-    evaluation = load(model, **settings_from(pairs, flags)).evaluate(data, columns)
+    reading = reading_from(flags)
+    evaluation = load(model, **settings_from(pairs, flags)).evaluate(data, columns, **reading)
     if as_json:
         print_json(evaluation.summary())
     else:
@@ -138,7 +140,9 @@ def score(
     from nlpkit.cli import terminal
     from nlpkit.engine import scoring
 
-    predicted, wanted = scoring.read_scored_files(predictions, references, columns)
+    predicted, wanted = scoring.read_scored_files(
+        predictions, references, columns, **reading_from(flags)
+    )
     scores = scoring.score(predictions=predicted, references=wanted, **settings_from(pairs, flags))
     if as_json:
         print_json({"metrics": scores, "rows": len(wanted)})

@@ -160,6 +160,12 @@ def _call(module: str, name: str, arguments: dict[str, Any]) -> None:
     getattr(import_module(module), name).callback.__wrapped__(**arguments)
 
 
+def reading_from(flags: dict[str, Any]) -> dict[str, Any]:
+    """Take out the flags that say how a file is read."""
+    taken = {key: flags.pop(key, None) for key in ("encoding", "header", "sheet")}
+    return {key: value for key, value in taken.items() if value is not None}
+
+
 def settings_from(pairs: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Any]:
     """Values stay text: each setting's own type converts it."""
     settings: dict[str, Any] = {}

@@ -17,10 +17,11 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array
 
-Row: TypeAlias = tuple[str, ...]
-"""One value per column that the data has: the inputs, then the reference."""
+Row: TypeAlias = tuple[Any, ...]
+"""One value per column that the data has: the inputs, then the reference.
 
-LIST_SEPARATOR = "\x02"
+A value is a text or, where a column that takes lists was given one, a tuple of texts.
+"""
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Column:
     optional: bool = False
     """At most one of a task's columns."""
     takes: tuple[type, ...] = (str, int)
-    """JSON values that become its text. A list's items are joined by LIST_SEPARATOR."""
+    """The JSON values that it accepts. Each becomes a text, and a list a tuple of texts."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,11 @@ class Task(ABC):
         return None
 
     @classmethod
+    def parse_columns(cls, lines: Iterable[str], columns: Sequence[str]) -> dict[int, Row] | None:
+        """As `parse`, when the user has chosen `columns`: names, or numbers from 1."""
+        return cls.parse(lines)
+
+    @classmethod
     def check(cls, row: Row) -> None:
         """Raise NlpkitError for a bad row. The engine adds where it is."""
 
@@ -195,6 +201,10 @@ class Task(ABC):
     @abstractmethod
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         """One output per input, in order. A dict's "label" is its main result."""
+
+    def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
+        """How many characters `predict` reads of each input, or None where it reads them all."""
+        return [None] * len(inputs)
 
     def require_predictions(self) -> None:
         """Raise NlpkitError if the outputs can be scored, but aren't fit to give to a user."""
@@ -261,3 +271,9 @@ class EmbeddingTask(Task):
     @abstractmethod
     def embed(self, texts: Sequence[str], batch_size: int, role: str | None = None) -> Array:
         """[texts, dimension], in float32. A `role`, "query" or "document", may pick a prompt."""
+
+    def characters_embedded(
+        self, texts: Sequence[str], role: str | None = None
+    ) -> list[int | None]:
+        """How many characters `embed` reads of each text, or None where it reads them all."""
+        return [None] * len(texts)

@@ -6,7 +6,7 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
-from nlpkit.core.task import LIST_SEPARATOR, PretrainingTask, Row, Task
+from nlpkit.core.task import PretrainingTask, Row, Task
 from nlpkit.engine import findings
 from nlpkit.engine.data import Data
 from nlpkit.engine.headers import ColumnChoice
@@ -21,7 +21,7 @@ from nlpkit.engine.settings import (
     refuse_unknown,
 )
 from nlpkit.engine.sources import Source
-from nlpkit.engine.splits import overlap, read_parts, row_texts
+from nlpkit.engine.splits import cell_text, overlap, read_parts, row_texts
 
 _SAMPLE_DOCUMENTS = 20_000
 
@@ -56,7 +56,7 @@ def check(
         report[name] = {"rows": len(own), **datasets[name].describe(), **findings.tally(kind, own)}
         texts = list(report[name]["columns"])[: -1 if report[name]["labels"] else None]
         report[name]["characters"] = {
-            column: findings.spread(len(row[n].replace(LIST_SEPARATOR, "")) for row in own)
+            column: findings.spread(len(cell_text(row[n])) for row in own)
             for n, column in enumerate(texts)
         }
     report["overlap"] = overlap(rows)

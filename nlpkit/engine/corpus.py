@@ -38,7 +38,8 @@ class Corpus(Sequence[Any]):
             return [self[i] for i in range(len(self))[n]]
         n = range(len(self))[n]
         self._file.seek(self._ends[n])
-        return tuple(json.loads(self._file.read(self._ends[n + 1] - self._ends[n])))
+        cells = json.loads(self._file.read(self._ends[n + 1] - self._ends[n]))
+        return tuple(tuple(cell) if isinstance(cell, list) else cell for cell in cells)
 
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))

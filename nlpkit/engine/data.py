@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import LIST_SEPARATOR, Column, Row, Task
+from nlpkit.core.task import Column, Row, Task
 from nlpkit.engine import limits
 from nlpkit.engine.data_file import DataFile
 from nlpkit.engine.files import user_path
-from nlpkit.engine.headers import ColumnChoice, Sample, key, known_names
+from nlpkit.engine.headers import ColumnChoice, Sample, chosen, key, known_names
 from nlpkit.engine.headings import Heading, find_heading
 from nlpkit.engine.tables import Table, leading, line_table, names_columns, read_table, table_of
 
@@ -146,8 +146,8 @@ class Dataset(Rows):
             try:
                 row = as_row(values, columns)
                 if task:
-                    if "" in row:
-                        raise NlpkitError(f"the {columns[row.index('')].name} is empty")
+                    if empty := [c.name for c, cell in zip(columns, row, strict=True) if not cell]:
+                        raise NlpkitError(f"the {empty[0]} is empty")
                     task.check(row)
             except NlpkitError as error:
                 self._refuse(f"{self._where(place)}: {error}.", offers_to_skip=bool(task))
@@ -254,19 +254,27 @@ class Folder(Rows):
         return first.describe() | {"files": len(self._files), "skipped": self.skipped}
 
 
-def labelled_rows(data: Data, task: type[Task], choice: ColumnChoice = None) -> list[Row]:
-    return list(labelled_dataset(data, task, choice).labelled_rows(task))
+def labelled_rows(
+    data: Data, task: type[Task], choice: ColumnChoice = None, **reading: Any
+) -> list[Row]:
+    return list(labelled_dataset(data, task, choice, **reading).labelled_rows(task))
 
 
 def labelled_dataset(
-    data: Data, task: type[Task], choice: ColumnChoice = None, skip_bad: bool = False
+    data: Data,
+    task: type[Task],
+    choice: ColumnChoice = None,
+    skip_bad: bool = False,
+    **reading: Any,
 ) -> Rows:
     def read(path: str | Path) -> Dataset:
-        file, columns, names = DataFile(path), choice, known_names(task.columns, choice)
+        file, columns, names = DataFile(path, **reading), choice, known_names(task.columns, choice)
         lines = file.lines(clip=limits.LINE_CHARACTERS)
         if len(task.columns) == 1 and _is_lines(file, choice, names):
             table = line_table(file, keeps_blank=False)
-        elif not file.binary_format and (own := task.parse(lines)):
+        elif not file.binary_format and (
+            own := task.parse_columns(lines, chosen(choice)) if choice else task.parse(lines)
+        ):
             numbered = [(n, list(row)) for n, row in own.items()]
             table = Table(file.name, lambda: iter(numbered), "the task's own")
             columns = range(1, len(task.columns) + 1)
@@ -283,13 +291,17 @@ def labelled_dataset(
 
 
 def input_dataset(
-    data: Data, columns: Sequence[Column], others: Sequence[Column], choice: ColumnChoice
+    data: Data,
+    columns: Sequence[Column],
+    others: Sequence[Column],
+    choice: ColumnChoice,
+    **reading: Any,
 ) -> Rows:
     """Rows of `columns`, none of them optional."""
     columns = [replace(column, optional=False) for column in columns]
     if not isinstance(data, str | Path):
         return Dataset(table_of("The input", iterate_rows(data), "row"), columns, choice, others)
-    return _file_or_folder(data, lambda path: input_file(path, columns, others, choice))
+    return _file_or_folder(data, lambda path: input_file(path, columns, others, choice, **reading))
 
 
 def input_file(
@@ -298,8 +310,9 @@ def input_file(
     others: Sequence[Column],
     choice: ColumnChoice,
     usage: str = "",
+    **reading: Any,
 ) -> Dataset:
-    file, names = DataFile(path), known_names([*columns, *others], choice)
+    file, names = DataFile(path, **reading), known_names([*columns, *others], choice)
     if len(columns) == 1 and _is_lines(file, choice, names):
         return Dataset(line_table(file), columns, file=file)
     table = read_table(file, names, _is_one(columns))
@@ -332,7 +345,14 @@ def as_row(cells: Sequence[Any], columns: Sequence[Column]) -> Row:
     if len(cells) != len(columns):
         names = ", ".join(column.name for column in columns)
         raise NlpkitError(f"it needs {names}, and has {len(cells)} value{'s' * (len(cells) != 1)}")
-    return tuple(map(_as_text, cells, columns))
+    return tuple(map(_as_value, cells, columns))
+
+
+def _as_value(cell: Any, column: Column) -> str | tuple[str, ...]:
+    if isinstance(cell, list | tuple) and list in column.takes:
+        _as_text("".join(map(str, cell)), column)
+        return tuple(map(str, cell))
+    return _as_text(cell, column)
 
 
 def _as_text(cell: Any, column: Column) -> str:
@@ -346,7 +366,7 @@ def _as_text(cell: Any, column: Column) -> str:
             if cell is None:
                 raise NlpkitError(f"the {column.name} is missing")
             raise NlpkitError(f"the {column.name} column takes text, not {str(cell)[:60]}")
-        cell = LIST_SEPARATOR.join(map(str, cell)) if isinstance(cell, list) else str(cell)
+        cell = str(cell)
     if len(cell) > limits.TEXT_CHARACTERS:
         raise NlpkitError(f"the {column.name} has over {limits.TEXT_CHARACTERS:,} characters")
     if _SURROGATE.search(cell):

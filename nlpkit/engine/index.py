@@ -73,11 +73,12 @@ class Index:
         data: Data,
         columns: ColumnChoice = None,
         track: Callable[[Iterable[Array], int], Iterable[Array]] = lambda chunks, _: chunks,
+        **reading: Any,
     ) -> int:
         """Add a file's rows, or a list of texts or dicts, all or none. Returns how many."""
         entries = Corpus(
             (text, json.dumps(record, default=str))
-            for (text,), record in input_dataset(data, [TEXT], [], columns).entries()
+            for (text,), record in input_dataset(data, [TEXT], [], columns, **reading).entries()
         )
         if not entries:
             raise NlpkitError("There are no rows to index.")

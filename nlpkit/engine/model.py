@@ -14,7 +14,6 @@ import numpy as np
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.core.task import (
-    LIST_SEPARATOR,
     Column,
     EmbeddingTask,
     PretrainingTask,
@@ -68,8 +67,22 @@ class Model:
         task.settings, task.decoder = choices.task_settings, choices.decoder
         return Model(task, choices, self.name, self.folder)
 
-    def read_inputs(self, data: Data, columns: ColumnChoice = None) -> Rows:
-        return input_dataset(data, self.task.input_columns, self.task.columns[-1:], columns)
+    def read_inputs(self, data: Data, columns: ColumnChoice = None, **reading: Any) -> Rows:
+        return input_dataset(
+            data, self.task.input_columns, self.task.columns[-1:], columns, **reading
+        )
+
+    def characters_read(self, inputs: Iterable[str | Sequence[str]]) -> list[int | None]:
+        """How many characters `predict` reads of each input, or None where it reads them all."""
+        chunks = _chunks(inputs, self.task.input_columns, _CHUNK_ROWS)
+        return [count for chunk in chunks for count in self.task.characters_read(chunk)]
+
+    def characters_embedded(
+        self, texts: Iterable[str | Sequence[str]], role: str | None = None
+    ) -> list[int | None]:
+        """The same, for `embed`."""
+        chunks = ([text for (text,) in chunk] for chunk in _chunks(texts, [TEXT], _CHUNK_ROWS))
+        return [n for chunk in chunks for n in self.embedder.characters_embedded(chunk, role)]
 
     def embed(self, texts: str | Iterable[str], role: str | None = None) -> Array:
         """[texts, dimension] in float32. A bare string gives one vector."""
@@ -100,9 +113,9 @@ class Model:
         settings = pick(kind.Settings, {"max_length": getattr(task.settings, "max_length", None)})
         return kind(settings, task.backbone, task.tokenizer, None, TaskState())
 
-    def evaluate(self, data: Data, columns: ColumnChoice = None) -> Evaluation:
+    def evaluate(self, data: Data, columns: ColumnChoice = None, **reading: Any) -> Evaluation:
         """Score a file, or rows of inputs and reference."""
-        return self.evaluate_rows(labelled_rows(data, type(self.task), columns))
+        return self.evaluate_rows(labelled_rows(data, type(self.task), columns, **reading))
 
     def count_questions(self, rows: list[Row]) -> int:
         if isinstance(self.task, PretrainingTask):
@@ -140,7 +153,7 @@ class Model:
         trivial = self.task.baseline(inputs)
         baseline = apply_metrics(metrics, trivial, references)[0] if trivial else {}
         examples = [
-            {"input": " | ".join(row).replace(LIST_SEPARATOR, " "), "output": a, "reference": b}
+            {"input": " | ".join(map(_shown, row)), "output": a, "reference": b}
             for row, a, b in zip(inputs, outputs, references, strict=True)
         ]
         return Evaluation(len(inputs), scores, baseline, self.task.baseline_name, merit, examples)
@@ -197,6 +210,10 @@ class Model:
             logger.warning("Out of memory: predict_batch_size is now %d.", self._batch_size)
 
 
+def _shown(cell: str | tuple[str, ...]) -> str:
+    return cell if isinstance(cell, str) else " ".join(cell)
+
+
 def _chunks(inputs: Iterable[Any], columns: Sequence[Column], size: int) -> Iterator[list[Row]]:
     def checked(n: int, value: Any) -> Row:
         try:
@@ -207,7 +224,7 @@ def _chunks(inputs: Iterable[Any], columns: Sequence[Column], size: int) -> Iter
     chunk, characters = [], 0
     for n, value in enumerate([inputs] if isinstance(inputs, str) else iterate_rows(inputs), 1):
         chunk.append(checked(n, value))
-        characters += sum(map(len, chunk[-1]))
+        characters += sum(len("".join(cell)) for cell in chunk[-1])
         if len(chunk) == size or characters > _CHUNK_CHARACTERS:
             yield chunk
             chunk, characters = [], 0

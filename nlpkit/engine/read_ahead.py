@@ -14,7 +14,10 @@ def tokenized_ahead(chunks: Iterable[list[Row]], task: Task) -> Iterator[tuple[T
     """Each chunk, with a view of the task whose tokenizer already knows the chunk's texts."""
 
     def view(chunk: list[Row]) -> Task:
-        texts, encode = list({text for row in chunk for text in row}), task.tokenizer.encode
+        texts, encode = (
+            list({text for row in chunk for text in row if isinstance(text, str)}),
+            task.tokenizer.encode,
+        )
         known: dict[str, list[int]] = {}
         with suppress(NlpkitError):  # the task will meet it too, in order
             known = dict(zip(texts, encode(texts), strict=True))

@@ -71,18 +71,22 @@ def metric_inputs(name: str, metric: Metric, items: Sequence[Any], side: str) ->
 
 
 def read_scored_files(
-    predictions: str, references: str, columns: str | None
+    predictions: str, references: str, columns: str | None, **reading: Any
 ) -> tuple[list[Any], list[Any]]:
     """`columns` is "A,B", one for each file. Either side may be left empty."""
     predicted, _, wanted = (columns or "").partition(",")
-    return _column(predictions, _PREDICTION, predicted), _column(references, _REFERENCE, wanted)
+    return _column(predictions, _PREDICTION, predicted, reading), _column(
+        references, _REFERENCE, wanted, reading
+    )
 
 
-def _column(path: str, column: Column, choice: str) -> list[Any]:
+def _column(path: str, column: Column, choice: str, reading: dict[str, Any]) -> list[Any]:
     """Reads `predict`'s records too: the first of several texts, and the score beside a label."""
     items = []
     usage = "PREDICTION,REFERENCE (either may be empty)"
-    for value, record in input_file(path, [column], [], choice or None, usage).raw_entries():
+    for value, record in input_file(
+        path, [column], [], choice or None, usage, **reading
+    ).raw_entries():
         if column is _PREDICTION and is_several(value):
             value = value[0]
         value = unguarded(path, value) if "output" in record else value

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import LIST_SEPARATOR, PretrainingTask, Row, Task
+from nlpkit.core.task import PretrainingTask, Row, Task
 from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data, Rows, labelled_dataset
 from nlpkit.engine.headers import ColumnChoice
+from nlpkit.helpers.text import TOKEN_SEPARATOR
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +32,9 @@ class Splits:
         for name in ("train", "dev", "test"):
             digest = hashlib.sha256()
             for row in getattr(self, name):
-                digest.update(repr(row).encode())
+                # Unfinished runs store these digests, so the form is fixed.
+                cells = (c if isinstance(c, str) else TOKEN_SEPARATOR.join(c) for c in row)
+                digest.update(repr(tuple(cells)).encode())
             digests[f"{name} data"] = digest.hexdigest()
         return digests
 
@@ -129,7 +132,11 @@ def row_input(row: Row) -> Row:
     return row[:-1] or row
 
 
+def cell_text(cell: str | tuple[str, ...]) -> str:
+    return "".join(cell).replace(TOKEN_SEPARATOR, "")
+
+
 def row_texts(task: type[Task], rows: Sequence[Row]) -> Iterator[str]:
     """What the tokenizer will read, which labels and tags are not."""
     past = -1 if any(task.row_labels(rows)) else None
-    return (text.replace(LIST_SEPARATOR, "") for row in rows for text in row[:past])
+    return (cell_text(cell) for row in rows for cell in row[:past])

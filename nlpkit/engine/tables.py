@@ -133,7 +133,7 @@ def _binary_table(file: DataFile) -> Table:
         last = 0
         for n, cells in stored:
             yield from ((blank, []) for blank in range(last + 1, n))
-            yield (last := n), cells + [""] * (width - len(cells))
+            yield (last := n), list(cells) + [""] * (width - len(cells))
 
     return Table(file.name, rows, "an Excel workbook", "row", delimited=True)
 

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveInt
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import LIST_SEPARATOR, Column, Example, Row, TaskState
+from nlpkit.core.task import Column, Example, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tasks.demos import news
@@ -75,7 +75,7 @@ class Pegasus(GeneratingTask):
 
     @classmethod
     def looks_swapped(cls, rows: Sequence[Row]) -> bool:
-        return sum(len(_references(b)[0]) > len(a) for a, b in rows) > 0.8 * len(rows)
+        return sum(len(_references(b)[0]) > len(joined(a)) for a, b in rows) > 0.8 * len(rows)
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
@@ -127,17 +127,15 @@ class Pegasus(GeneratingTask):
         given = self.settings.prefix
         return str(self.facts.get("prefix", "") if given is None else given)
 
-    def _source(self, cell: str) -> str:
-        prefix = self.prefix
+    def _source(self, cell: str | tuple[str, ...]) -> str:
+        prefix, text = self.prefix, joined(cell)
         if prefix and self.facts.get("published") and self.settings.prefix is None:
-            if _T5_INSTRUCTION.match(cell):
-                return joined(cell).lstrip()
+            if _T5_INSTRUCTION.match(text):
+                return text.lstrip()
             self.warn_once(f"{prefix!r} is put before each text. To stop that, add --set prefix=")
-        return prefix + joined(cell) if cell.strip() else ""
+        return prefix + text if text.strip() else ""
 
 
-def _references(cell: str) -> list[str]:
-    parts = [part for part in cell.split(LIST_SEPARATOR) if part.strip()]
-    # PaddleNLP's files put the same separator between a text's tokens, mostly characters.
-    is_one_text = 2 * sum(len(part) == 1 for part in parts) > len(parts)
-    return [cell.replace(LIST_SEPARATOR, "")] if is_one_text else parts
+def _references(cell: str | tuple[str, ...]) -> list[str]:
+    titles = map(joined, [cell] if isinstance(cell, str) else cell)
+    return [title for title in titles if title.strip()]

@@ -8,8 +8,8 @@ from itertools import chain, islice
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import LIST_SEPARATOR, Row
-from nlpkit.helpers.text import IDEOGRAPH
+from nlpkit.core.task import Row
+from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
 
 _TAG = re.compile(r"O|[BIMESLU]([-_]\S+)?")
 _SAMPLE_LINES = 500
@@ -40,18 +40,21 @@ def span(text: str, start: int, end: int, label: str) -> dict[str, Any]:
     return {"text": inside, "label": label, "start": start, "end": start + len(inside)}
 
 
-def plain_text(cell: str) -> str:
-    return _join(cell.split(LIST_SEPARATOR))[0]
+def plain_text(cell: str | tuple[str, ...]) -> str:
+    return _join(_listed(cell))[0]
+
+
+def _listed(cell: str | tuple[str, ...]) -> list[str]:
+    return cell.split(TOKEN_SEPARATOR) if isinstance(cell, str) else list(cell)
 
 
 def tagged_text(row: Row) -> tuple[str, list[dict[str, Any]]]:
     """A row of tokens and tags, as text and its spans."""
-    cell, tags = row[0], row[1].replace(LIST_SEPARATOR, " ").split()
+    cell, tags = row[0], " ".join(_listed(row[1])).split()
     if bad := [tag for tag in tags if not _TAG.fullmatch(tag)]:
         raise NlpkitError(f"{bad[0][:30]!r} is not a tag such as O, B-PER or I-PER")
-    if LIST_SEPARATOR in cell:
-        tokens = cell.split(LIST_SEPARATOR)
-    else:
+    tokens = _listed(cell)
+    if tokens == [cell]:
         tokens = list(cell) if len(cell) == len(tags) else cell.split()
     if len(tokens) != len(tags):
         raise NlpkitError(f"there are {len(tokens)} tokens and {len(tags)} tags")
@@ -80,7 +83,7 @@ def token_a_line(lines: Iterable[str]) -> dict[int, Row] | None:
     sample = list(islice(lines, _SAMPLE_LINES))
     filled = [fields for fields in map(_fields, sample) if fields]
     tagged = [fields for fields in filled if fields[1:] and _TAG.fullmatch(fields[-1])]
-    if not tagged or any(LIST_SEPARATOR in line for line in sample):
+    if not tagged or any(TOKEN_SEPARATOR in line for line in sample):
         return None
     # Lines that hold whole sentences vary in their number of tags, and have no gaps between.
     [(width, count)] = Counter(map(len, tagged)).most_common(1)
@@ -99,10 +102,7 @@ def token_a_line(lines: Iterable[str]) -> dict[int, Row] | None:
             # A tag with no token tags a space.
             token = fields[numbered] if fields[1 + numbered :] else " "
             sentences.setdefault(first_line, []).append((token, fields[-1]))
-    return {
-        n: tuple(map(LIST_SEPARATOR.join, zip(*pairs, strict=True)))
-        for n, pairs in sentences.items()
-    }
+    return {n: tuple(zip(*pairs, strict=True)) for n, pairs in sentences.items()}
 
 
 def _fields(line: str) -> list[str]:

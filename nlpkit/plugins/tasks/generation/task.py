@@ -13,9 +13,9 @@ from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Decoder
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
-from nlpkit.core.task import LIST_SEPARATOR, Example, Export, Row, Task, TaskState
+from nlpkit.core.task import Example, Export, Row, Task, TaskState
 from nlpkit.core.tokens import grid
-from nlpkit.helpers.text import IDEOGRAPH
+from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
 from nlpkit.plugins.tasks.batching import batches
 from nlpkit.plugins.tasks.generation.alignment import Alignment, padded
 from nlpkit.plugins.tasks.generation.copying import Pointer, Sources
@@ -274,6 +274,8 @@ class GeneratingTask(Task):
         )
 
 
-def joined(cell: str) -> str:
+def joined(cell: str | tuple[str, ...]) -> str:
     """A text may be a list of sentences, or have U+0002 between its tokens as PaddleNLP's do."""
-    return cell.replace(LIST_SEPARATOR, "" if IDEOGRAPH.search(cell) else " ")
+    parts = [cell] if isinstance(cell, str) else cell
+    gap = "" if any(map(IDEOGRAPH.search, parts)) else " "
+    return gap.join(parts).replace(TOKEN_SEPARATOR, gap)
