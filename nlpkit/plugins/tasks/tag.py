@@ -14,10 +14,11 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Column, Example, Export, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array, grid
+from nlpkit.helpers.tags import groups
 from nlpkit.plugins.tasks.demos import entities
 from nlpkit.plugins.tasks.encoding import EncodingTask, Framed
 from nlpkit.plugins.tasks.published_heads import exported_head, published_head
-from nlpkit.plugins.tasks.tag_formats import groups, plain_text, span, tagged_text, token_a_line
+from nlpkit.plugins.tasks.tag_formats import plain_text, span, tagged_text, token_a_line
 
 _SHORTEST_WINDOW = 128
 

@@ -1,7 +1,6 @@
 """Tagged text as people store it, and the spans that tags mark."""
 
 import csv
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
@@ -9,27 +8,10 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Row
+from nlpkit.helpers.tags import TAG, groups
 from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
 
-_TAG = re.compile(r"O|[BIMESLU]([-_]\S+)?")
 _SAMPLE_LINES = 500
-
-
-def groups(tags: Sequence[str]) -> list[tuple[int, int, str]]:
-    """(first, past the last, label) for each span, in BIO, BMES, BIOES or BILOU.
-
-    A tag that continues nothing begins a span.
-    """
-    found: list[tuple[int, int, str]] = []
-    open_label = None
-    for n, tag in enumerate(tags):
-        part, label = (tag[0], tag[2:] or "span") if _TAG.fullmatch(tag) else ("I", tag)
-        if part in "IMEL" and label == open_label:
-            found[-1] = (found[-1][0], n + 1, label)
-        elif part != "O":
-            found.append((n, n + 1, label))
-        open_label = label if part in "BIM" else None
-    return found
 
 
 def span(text: str, start: int, end: int, label: str) -> dict[str, Any]:
@@ -51,7 +33,7 @@ def _listed(cell: str | tuple[str, ...]) -> list[str]:
 def tagged_text(row: Row) -> tuple[str, list[dict[str, Any]]]:
     """A row of tokens and tags, as text and its spans."""
     cell, tags = row[0], " ".join(_listed(row[1])).split()
-    if bad := [tag for tag in tags if not _TAG.fullmatch(tag)]:
+    if bad := [tag for tag in tags if not TAG.fullmatch(tag)]:
         raise NlpkitError(f"{bad[0][:30]!r} is not a tag such as O, B-PER or I-PER")
     tokens = _listed(cell)
     if tokens == [cell]:
@@ -82,7 +64,7 @@ def token_a_line(lines: Iterable[str]) -> dict[int, Row] | None:
     lines = iter(lines)
     sample = list(islice(lines, _SAMPLE_LINES))
     filled = [fields for fields in map(_fields, sample) if fields]
-    tagged = [fields for fields in filled if fields[1:] and _TAG.fullmatch(fields[-1])]
+    tagged = [fields for fields in filled if fields[1:] and TAG.fullmatch(fields[-1])]
     if not tagged or any(TOKEN_SEPARATOR in line for line in sample):
         return None
     # Lines that hold whole sentences vary in their number of tags, and have no gaps between.
@@ -97,7 +79,7 @@ def token_a_line(lines: Iterable[str]) -> dict[int, Row] | None:
     for n, fields in enumerate(map(_fields, chain(sample, lines)), 1):
         if not fields or fields[0] == "-DOCSTART-":
             first_line = None
-        elif _TAG.fullmatch(fields[-1]) or not (n == 1 or fields[0].startswith("#")):
+        elif TAG.fullmatch(fields[-1]) or not (n == 1 or fields[0].startswith("#")):
             first_line = first_line or n
             # A tag with no token tags a space.
             token = fields[numbered] if fields[1 + numbered :] else " "
@@ -107,10 +89,10 @@ def token_a_line(lines: Iterable[str]) -> dict[int, Row] | None:
 
 def _fields(line: str) -> list[str]:
     fields = line.split()
-    if "\t" in line and _TAG.fullmatch(line.rpartition("\t")[2].strip()):
+    if "\t" in line and TAG.fullmatch(line.rpartition("\t")[2].strip()):
         return [field.strip() for field in line.split("\t") if field.strip()]
     if len(fields) == 1 and "," in line:
-        if line.startswith(",,") and _TAG.fullmatch(fields[0][2:]):  # a comma that isn't quoted
+        if line.startswith(",,") and TAG.fullmatch(fields[0][2:]):  # a comma that isn't quoted
             return [",", fields[0][2:]]
         return [field for field in next(csv.reader(fields)) if field]
     return fields
