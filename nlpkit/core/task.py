@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
@@ -80,7 +80,11 @@ class Task(ABC):
     output_kind: ClassVar[str] = "label"
     """How a page shows an output: label, spans, text, rewrite or continuation."""
     couples_examples = False
-    """Whether `loss` compares examples, so that each process needs the whole batch."""
+    """Whether `loss` compares examples. Its batch is then never split, by process or by pass."""
+    passes = 1
+    """Set by the trainer: in how many parts such a `loss` should encode its batch."""
+    values_per_output = 1
+    """About how many numbers an output holds. Fewer rows are predicted at once if it is many."""
 
     def __init__(
         self,
@@ -185,7 +189,8 @@ class Task(ABC):
     @classmethod
     def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
         """The state to start training from, given the backbone's and the facts from `study`."""
-        return TaskState(earlier.weights, earlier.facts | facts)
+        # A model without this fact cuts the texts that it embeds, as published models do.
+        return TaskState(earlier.weights, earlier.facts | {"long_texts": "windows"} | facts)
 
     @abstractmethod
     def encode(self, rows: Sequence[Row]) -> list[Example]: ...
@@ -212,6 +217,20 @@ class Task(ABC):
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
         """Inputs and references to evaluate on."""
         return [row[:-1] for row in rows], [row[-1] for row in rows]
+
+    def metrics_for(self, references: Sequence[Any], chosen: Sequence[str]) -> Sequence[str]:
+        """The metrics to apply to these references, given those that the settings name."""
+        return chosen
+
+    def retrieve(
+        self,
+        inputs: Sequence[Row],
+        references: Sequence[Any],
+        embed: Callable[[Sequence[str], str | None], Array],
+        calibrate: bool,
+    ) -> list[Any] | None:
+        """Outputs to score that come from searching all the references, or None to predict."""
+        return None
 
     def calibrate(self, outputs: list[Any], references: Sequence[Any]) -> list[Any]:
         """In training only: fit `facts` such as a threshold on dev, and revise the outputs."""
@@ -267,6 +286,8 @@ class EmbeddingTask(Task):
     """A task that gives texts vectors of its own."""
 
     dimension: int
+    similarity = "cosine"
+    """How two vectors are scored: cosine, dot, or minus the euclidean or manhattan distance."""
 
     @abstractmethod
     def embed(self, texts: Sequence[str], batch_size: int, role: str | None = None) -> Array:
