@@ -3,6 +3,8 @@
 import errno
 import json
 import os
+import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,17 +37,38 @@ def writing(path: Path) -> Iterator[None]:
         raise NlpkitError(f"Can't write {path}: {error.strerror or error}.{mend}") from error
 
 
+def real_file(path: Path) -> Path:
+    """The file that writing to `path` replaces: a symbolic link's target, or `path` itself."""
+    real = Path(os.path.realpath(path)) if path.is_symlink() else path
+    if real.exists() and not real.is_file():
+        kind = "a folder" if real.is_dir() else "not a regular file"
+        raise NlpkitError(f"Can't write {path}: it is {kind}. Give a file's name.")
+    return real
+
+
+def create_like(path: Path, original: Path) -> None:
+    """Create a scratch file that nobody can read who can't read `original`."""
+    path.touch(stat.S_IMODE(original.stat().st_mode) | 0o600 if original.exists() else 0o666)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` if nothing goes wrong."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    """A path to write to, which takes the place of `path` if nothing goes wrong.
+
+    An existing file keeps its permissions, and a symbolic link stays a link to the new content.
+    """
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        real = real_file(path)
+        partial = real.with_name(f".{real.name}.{os.getpid()}.partial")
+        real.parent.mkdir(parents=True, exist_ok=True)
         try:
+            create_like(partial, real)
             yield partial
             with partial.open("r+b") as file:
                 os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
-            partial.replace(path)
+            if real.exists():
+                shutil.copymode(real, partial)
+            partial.replace(real)
         finally:
             partial.unlink(missing_ok=True)
 
