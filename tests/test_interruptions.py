@@ -92,7 +92,7 @@ def test_with_no_out_the_unfinished_run_is_found(run, tmp_path, monkeypatch):
 
 def test_runs_that_begin_together_get_a_folder_each(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert len({Workspace.default("tag", {"seed": n}).path for n in range(5)}) == 5
+    assert len({Workspace.new("tag").path for _ in range(5)}) == 5
 
 
 def give_merits(monkeypatch, *merits):

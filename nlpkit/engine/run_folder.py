@@ -1,6 +1,14 @@
-"""The run folder: everything needed to use a trained model, on any backend, from anywhere."""
+"""The run folder: everything needed to use a trained model, on any backend, from anywhere.
 
+A model is several files, which must be replaced together. So the new ones are written elsewhere,
+and their folder is renamed to `.incoming` once it is whole. Whoever opens the run next moves them
+into place, so a kill at any moment leaves the old model or the new one.
+"""
+
+import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,36 +16,69 @@ from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Task, TaskState
 from nlpkit.engine.checkpoints import read_checkpoint, write_checkpoint
-from nlpkit.engine.files import replacing, user_path, write_json
+from nlpkit.engine.files import user_path, write_json, writing
 from nlpkit.helpers.json_files import read_json
 
 FORMAT = 1
 DESCRIPTION = "run.json"
 HEAD = "task."
+STAGING = ".staging."
+_INCOMING = ".incoming"
 
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = user_path(path)
+        self._settle()
 
     def save(self, task: Task, description: dict[str, Any]) -> None:
         """`description` has the task's name, its settings, and the tokenizer that reads it back."""
         backbone, state = task.backbone.checkpoint(), task.state()
         head = {HEAD + name: value for name, value in state.weights.items()}
-        files = self._save_tokenizer(task)
-        write_checkpoint(Checkpoint(backbone.config, backbone.weights | head), self.path)
-        described = {"format": FORMAT, **description, "facts": state.facts, "files": files}
-        write_json(self.path / DESCRIPTION, described)
+        with self._staging() as staged:
+            files = _save_tokenizer(task, staged)
+            write_checkpoint(Checkpoint(backbone.config, backbone.weights | head), staged)
+            described = {"format": FORMAT, **description, "facts": state.facts, "files": files}
+            write_json(staged / DESCRIPTION, described)
 
-    def _save_tokenizer(self, task: Task) -> list[str]:
-        """Through a scratch folder, so that no file here is ever half written."""
-        with tempfile.TemporaryDirectory() as scratch:
-            task.tokenizer.save(Path(scratch))
-            paths = [path for path in sorted(Path(scratch).rglob("*")) if path.is_file()]
-            for path in paths:
-                with replacing(self.path / path.relative_to(scratch)) as partial:
-                    partial.write_bytes(path.read_bytes())
-            return [path.relative_to(scratch).as_posix() for path in paths]
+    def replace_with(self, folder: Path) -> None:
+        """Take all the files of a subfolder that holds a whole run."""
+        with writing(self.path):
+            folder.rename(self.path / _INCOMING)
+        self._settle()
+
+    @contextmanager
+    def _staging(self) -> Iterator[Path]:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(".partial", STAGING, self.path) as scratch:
+                # The scratch folder is private, and one inside it follows the umask.
+                (staged := Path(scratch) / "model").mkdir()
+                yield staged
+                self.replace_with(staged)
+
+    def _settle(self) -> None:
+        """Move the incoming files into place. Another process may be doing the same."""
+        incoming = self.path / _INCOMING
+        if not os.path.isdir(incoming):  # noqa: PTH112 (pathlib raises for a name that is too long)
+            return
+        with writing(self.path):
+            names = [path.relative_to(incoming) for path in _files(incoming)]
+            with suppress(NlpkitError):  # Either run.json may be missing or damaged.
+                if (incoming / DESCRIPTION).exists():
+                    obsolete = _tokenizer_names(self.path) - _tokenizer_names(incoming)
+                    for name in obsolete:
+                        (self.path / name).unlink(missing_ok=True)
+            for name in names:
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                with suppress(FileNotFoundError):
+                    (incoming / name).replace(self.path / name)
+            for folder, _, _ in os.walk(incoming, topdown=False):
+                with suppress(OSError):
+                    Path(folder).rmdir()
+
+    def tokenizer_files(self) -> list[Path]:
+        return [self.path / name for name in _tokenizer_names(self.path)]
 
     def exists(self) -> bool:
         return (self.path / DESCRIPTION).is_file()
@@ -63,3 +104,26 @@ class RunFolder:
             if name.startswith(HEAD)
         }
         return checkpoint, TaskState(head, described["facts"], True, described["settings"])
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+
+
+def _tokenizer_names(folder: Path) -> set[Path]:
+    """Those that its run.json lists. A name that leads out of the folder is ignored."""
+    names = map(Path, read_json(folder / DESCRIPTION).get("files", []))
+    return {name for name in names if not name.anchor and ".." not in name.parts}
+
+
+def _save_tokenizer(task: Task, folder: Path) -> list[str]:
+    try:
+        task.tokenizer.save(folder)
+    except Exception as error:
+        if "os error" not in str(error):  # The tokenizers library raises a bare Exception.
+            raise
+        raise OSError(str(error)) from error
+    for path in (paths := _files(folder)):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    return [path.relative_to(folder).as_posix() for path in paths]

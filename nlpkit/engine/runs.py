@@ -1,7 +1,5 @@
 """A whole run: read, train, keep the best checkpoint, evaluate."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -10,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Example
+from nlpkit.core.task import Example, Task, TaskState
 from nlpkit.engine import processes, report
 from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data
@@ -19,18 +17,18 @@ from nlpkit.engine.files import user_path
 from nlpkit.engine.findings import findings
 from nlpkit.engine.fitting import Fitting
 from nlpkit.engine.headers import ColumnChoice
+from nlpkit.engine.identity import FREE_TO_CHANGE as FREE_TO_CHANGE
+from nlpkit.engine.identity import Identity, default_tokenizer_of_0_1
+from nlpkit.engine.identity import run_identity as run_identity
 from nlpkit.engine.loading import prepare_task, start_backend, trained_model
 from nlpkit.engine.model import Model
 from nlpkit.engine.plans import Plan, make_plan, merge_settings
-from nlpkit.engine.settings import MachineSettings, flatten, pick
+from nlpkit.engine.settings import MachineSettings, TrainingSettings, choose, flatten, pick
 from nlpkit.engine.sources import Source
 from nlpkit.engine.training import Progress, Trainer
 from nlpkit.engine.workspace import Workspace
 
 logger = logging.getLogger(__name__)
-
-# A run may resume with these changed.
-FREE_TO_CHANGE = ("save_steps", "save_minutes", "accumulate", "predict_batch_size")
 
 
 @dataclass(frozen=True)
@@ -102,18 +100,27 @@ def run(
 
 
 def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None) -> RunResult:
-    choices, recipe, splits, source = plan.choices, plan.recipe, plan.splits, plan.source
+    splits, source = plan.splits, plan.source
     if overwrite and plan.out:
-        _refuse_overwriting_a_source(Path(plan.out), source, recipe.tokenizer)
-    parts = [recipe, *choices.all_settings()]
+        _refuse_overwriting_a_source(Path(plan.out), source, plan.recipe.tokenizer)
+    parts = [plan.recipe, *plan.choices.all_settings()]
     backend = start_backend(plan.machine, source, plan.given, parts, training=True)
     shared = f", in {backend.world} processes" * (backend.world > 1)
     logger.info("Backend: %s%s.", backend, shared)
-    identity = run_identity(plan)
-    if any(other != identity for other in backend.exchange(identity)):
+    identity = Identity.of(plan)
+    if any(identity.differences(other) for other in backend.exchange(identity.record())):
         raise NlpkitError("The processes of this run were given different settings or data.")
+    home = None
+    if not backend.rank:
+        home = Workspace(plan.out) if plan.out else Workspace.find(identity)
+    begun = _as_begun(plan, identity, home and home.place_for(identity, overwrite))
+    defaults, facts = backend.exchange(begun)[0]
+    plan = _with_defaults(plan, defaults) if defaults else plan
+    choices, recipe = plan.choices, plan.recipe
 
     task, vocabulary = prepare_task(choices, recipe, backend, plan.rows, source)
+    if facts is not None and facts != task.facts:
+        task = _with_facts(task, facts)
     model = Model(task, choices, source.lasting_name, source.folder)
     examples, cut = _examples(plan, model)
     trainer = Trainer(task, examples, recipe)
@@ -127,9 +134,10 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
     with ExitStack() as stack:
         workspace = None
         if not backend.rank:
-            workspace = Workspace(plan.out) if plan.out else Workspace.default(plan.task, identity)
-            stack.enter_context(workspace.claimed(identity, overwrite))
-        path = backend.exchange(workspace and workspace.path)[0]
+            home = home or Workspace.new(plan.task)
+            record = identity.record(defaults | {"tokenizer": vocabulary.choice})
+            workspace = stack.enter_context(home.claimed(identity, record, overwrite))
+        path = backend.exchange(home and home.path)[0]
         fitting = Fitting(model, trainer, splits.dev, recipe, workspace, description)
         with fitting.saving_if_stopped():
             standing = fitting.run(on_step)
@@ -157,10 +165,35 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
             )
             if workspace:
                 shown = report.extremes(model.choices.metrics, best.examples)
-                report.write_run(path, description, result.summary(), shown)
+                report.write_run(workspace.path, description, result.summary(), shown)
         if workspace:
             workspace.finish(result.summary())
     return result
+
+
+def _as_begun(
+    plan: Plan, identity: Identity, place: Workspace | None
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The defaults and the facts that a run had when it was stopped, if this resumes one."""
+    if not (place and place.holds_work and place.awaits(identity)):
+        return {}, None
+    record = place.record()
+    defaults = identity.earlier_defaults(record)
+    if record["tokenizer"] is None:
+        saved = place.folder.description()["settings"] if place.folder.exists() else {}
+        defaults["tokenizer"] = saved.get("tokenizer") or default_tokenizer_of_0_1(plan)
+    return defaults, place.saved_facts()
+
+
+def _with_defaults(plan: Plan, defaults: dict[str, Any]) -> Plan:
+    values = {**plan.choices.values, **defaults}
+    return replace(plan, choices=choose(plan.task, values), recipe=pick(TrainingSettings, values))
+
+
+def _with_facts(task: Task, facts: dict[str, Any]) -> Task:
+    """Facts decide how a task is built, and a later version may find others in the same rows."""
+    state = TaskState(task.state().weights, facts)
+    return type(task)(task.settings, task.backbone, task.tokenizer, task.decoder, state)
 
 
 def _refuse_overwriting_a_source(out: Path, backbone: Source, tokenizer: str | None) -> None:
@@ -186,14 +219,3 @@ def _examples(plan: Plan, model: Model) -> tuple[Sequence[Example] | Corpus, int
     for finding in findings(type(task), splits.train, task.tokenizer):
         logger.warning("%s", finding)
     return examples, cut
-
-
-def run_identity(plan: Plan) -> dict[str, Any]:
-    """What must be the same for a run to resume."""
-    settings = flatten([*plan.choices.all_settings(), plan.recipe])
-    settings = {key: value for key, value in settings.items() if key not in FREE_TO_CHANGE}
-    own = plan.choices.task_settings
-    for name in (name for name, field in type(own).model_fields.items() if field.exclude):
-        settings[f"{name} data"] = hashlib.sha256(repr(getattr(own, name)).encode()).hexdigest()
-    settings["backbone"] = plan.source.lasting_name
-    return dict(json.loads(json.dumps({"task": plan.task, **settings, **plan.splits.digests()})))

@@ -1,42 +1,47 @@
 """A run folder while it is being trained: who may write to it, its log, and where to resume."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import filelock
 import numpy as np
+import safetensors
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.engine.checkpoints import read_weights, write_weights
 from nlpkit.engine.files import LOCK, refuse_occupied, user_path, write_json, writing
-from nlpkit.engine.run_folder import DESCRIPTION, RunFolder
+from nlpkit.engine.run_folder import STAGING, RunFolder
 from nlpkit.helpers.json_files import read_json
 
 LOG, METRICS, REPORT = "log.jsonl", "metrics.json", "report.html"
 _IDENTITY, _RESUME = "unfinished.json", "resume.safetensors"
-_OURS = (METRICS, _RESUME, DESCRIPTION, "model.safetensors", "config.json", REPORT, LOG)
+# With --overwrite, the new run trains in this subfolder until it has finished.
+_REPLACEMENT = ".replacement"
 # What a kill leaves of a file: ours, and safetensors' own, which may be gigabytes.
 _LEFTOVERS = (".*.partial", ".tmp" + "[0-9A-Za-z]" * 6)
 _WAYS_OUT = "Choose another --out, or add --overwrite to replace it."
 
 
+class Command(Protocol):
+    def differences(self, record: dict[str, Any]) -> list[str]:
+        """Why it doesn't resume the run that has this record."""
+
+
 class Workspace:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, replaces: "Workspace | None" = None) -> None:
         self.path = user_path(path)
         self.folder = RunFolder(self.path)
+        self._replaces = replaces
 
     @classmethod
-    def default(cls, task: str, identity: dict[str, Any]) -> Self:
-        """An unfinished run of the same settings and data, or else a new folder."""
-        for path in sorted(Path("runs").glob(f"*/{_IDENTITY}"), reverse=True):
-            if cls(path.parent)._awaits(identity):
-                return cls(path.parent)
+    def new(cls, task: str) -> Self:
         stem = f"runs/{task}-{datetime.now():%Y%m%d-%H%M%S}"
         with writing(Path("runs")):
             Path("runs").mkdir(exist_ok=True)
@@ -48,18 +53,38 @@ class Workspace:
                     return cls(path)
                 path = Path(f"{stem}-{next(numbers)}")
 
+    @classmethod
+    def find(cls, command: Command) -> Self | None:
+        """The latest folder under runs/ that the command resumes."""
+        paths = sorted(Path("runs").glob(f"*/{_IDENTITY}"), reverse=True)
+        return next((own for path in paths if (own := cls(path.parent)).awaits(command)), None)
+
     @property
     def is_finished(self) -> bool:
-        return (self.path / METRICS).exists() and self.folder.exists()
+        """A replacement isn't finished until it has taken the old run's place."""
+        return (self.path / METRICS).exists() and self.folder.exists() and not self._replaces
 
     @property
     def is_under_way(self) -> bool:
         return (self.path / _IDENTITY).exists() and not self.is_finished
 
-    def _awaits(self, identity: dict[str, Any]) -> bool:
+    @property
+    def holds_work(self) -> bool:
+        return self.folder.exists() or (self.path / _RESUME).exists()
+
+    def record(self) -> dict[str, Any]:
+        return dict(read_json(self.path / _IDENTITY))
+
+    def awaits(self, command: Command) -> bool:
         with suppress(NlpkitError):
-            return bool(read_json(self.path / _IDENTITY) == identity and not self.is_finished)
+            return self.is_under_way and not command.differences(self.record())
         return False
+
+    def place_for(self, command: Command, overwrite: bool) -> "Workspace":
+        """Where the command trains: here, or beside a run that it is to replace."""
+        if overwrite and self.holds_work and not self.awaits(command):
+            return Workspace(self.path / _REPLACEMENT, replaces=self)
+        return self
 
     def refuse_if_taken(self, overwrite: bool) -> None:
         if self.is_under_way:
@@ -70,7 +95,10 @@ class Workspace:
             raise NlpkitError(f"{self.path} already holds a finished run. {_WAYS_OUT}")
 
     @contextmanager
-    def claimed(self, identity: dict[str, Any], overwrite: bool) -> Iterator[None]:
+    def claimed(
+        self, command: Command, record: dict[str, Any], overwrite: bool
+    ) -> Iterator["Workspace"]:
+        """Lock the folder, and give the workspace to train in."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / LOCK)
@@ -82,39 +110,27 @@ class Workspace:
                 ) from error
         try:
             self.refuse_if_taken(overwrite)
-            # The command that began by overwriting must be able to resume too.
-            if overwrite and not self._awaits(identity):
-                self._empty()
-            elif self.folder.exists() or (self.path / _RESUME).exists():
-                self._refuse_another_run(identity)
-            for pattern in _LEFTOVERS:
-                for leftover in filter(Path.is_file, self.path.glob(pattern)):
-                    leftover.unlink()
-            write_json(self.path / _IDENTITY, identity)
-            yield
+            place = self.place_for(command, overwrite)
+            if place is not self and not place.awaits(command):
+                place._discard()
+            elif place.holds_work and (changed := command.differences(place.record())):
+                raise NlpkitError(
+                    f"{self.path} holds an unfinished run with other settings or data: "
+                    f"{', '.join(changed[:5])}. To resume it, give the same ones. {_WAYS_OUT}"
+                )
+            for folder in {self.path, place.path}:
+                files = (path for pattern in _LEFTOVERS for path in folder.glob(pattern))
+                _remove(*filter(Path.is_file, files), *folder.glob(f"{STAGING}*.partial"))
+            write_json(place.path / _IDENTITY, record)
+            yield place
         finally:
             if self.is_finished:
                 (self.path / LOCK).unlink(missing_ok=True)
             lock.release()
 
-    def _empty(self) -> None:
-        """Only what a run wrote: the folder may hold its owner's files too."""
-        tokenizer = self.folder.description().get("files", []) if self.folder.exists() else []
-        write_json(self.path / _IDENTITY, {})
-        for name in (*_OURS, *(Path(name).name for name in tokenizer)):
-            (self.path / name).unlink(missing_ok=True)
-
-    def _refuse_another_run(self, identity: dict[str, Any]) -> None:
-        earlier = read_json(self.path / _IDENTITY)
-        if changed := [k for k in {**earlier, **identity} if earlier.get(k) != identity.get(k)]:
-            what = ", ".join(
-                key if key.endswith("data") else f"{key} (it was {earlier.get(key)!r:.40})"
-                for key in changed[:5]
-            )
-            raise NlpkitError(
-                f"{self.path} holds an unfinished run with other settings or data: {what}. "
-                f"To resume it, give the same ones. {_WAYS_OUT}"
-            )
+    def _discard(self) -> None:
+        """The record goes first, so that what a kill leaves is never resumed."""
+        _remove(self.path / _IDENTITY, self.path)
 
     def log(self, **record: Any) -> None:
         with writing(self.path / LOG), (self.path / LOG).open("a", encoding="utf-8") as file:
@@ -125,6 +141,15 @@ class Workspace:
         notes = {**notes, "log_bytes": (self.path / LOG).stat().st_size}
         text = np.frombuffer(json.dumps(notes).encode(), np.uint8)
         write_weights({**arrays, "notes": text}, self.path / _RESUME)
+
+    def saved_facts(self) -> dict[str, Any] | None:
+        """The task's facts at the last checkpoint. `resume` reports a file that can't be read."""
+        with (
+            suppress(OSError, safetensors.SafetensorError),
+            safetensors.safe_open(self.path / _RESUME, "numpy") as file,
+        ):
+            return dict(json.loads(file.get_tensor("notes").tobytes())["facts"])
+        return None
 
     def resume(self) -> tuple[dict[str, Array], dict[str, Any]]:
         """What was last saved, or nothing. The log goes back to that point."""
@@ -138,5 +163,16 @@ class Workspace:
 
     def finish(self, summary: dict[str, Any]) -> None:
         write_json(self.path / METRICS, summary)
-        for name in (_RESUME, _IDENTITY):
-            (self.path / name).unlink(missing_ok=True)
+        home = self._replaces or self
+        if self._replaces:
+            home.folder.replace_with(self.path)
+        _remove(home.path / _RESUME, home.path / _IDENTITY)
+
+
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        with writing(path):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)

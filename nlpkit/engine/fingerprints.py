@@ -1,0 +1,43 @@
+"""Identify a model by what its files hold, so that its folder may be moved or renamed."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.engine.checkpoints import weight_files
+from nlpkit.engine.run_folder import DESCRIPTION, RunFolder
+
+# The config, the tokenizer, and sentence-transformers' modules. A README or a log may change.
+_DESCRIPTIONS = (
+    *("config.json", "model_config.json", "bert_config*.json", "ernie_config*.json"),
+    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *("vocab.txt", "vocab.json", "merges.txt", "*.model", "dict.wordseg.pickle"),
+    *("modules.json", "*sentence*.json", "[0-9]_*/config.json"),
+)
+
+
+def fingerprint(folder: Path, weights: bool = True) -> dict[str, str]:
+    """The SHA-256 of each file that decides what the model computes."""
+    paths = [path for pattern in _DESCRIPTIONS for path in folder.glob(pattern)]
+    if (run := RunFolder(folder)).exists():
+        paths += [folder / DESCRIPTION, *run.tokenizer_files()]
+    if weights:
+        paths += weight_files(folder)
+    return {path.relative_to(folder).as_posix(): digest([path]) for path in sorted(set(paths))}
+
+
+def digest(paths: list[Path], start: bytes = b"") -> str:
+    found = hashlib.sha256(start)
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: found)
+        except OSError as error:
+            raise NlpkitError(f"Can't read {path}: {error.strerror}.") from error
+    return found.hexdigest()
+
+
+def differing_files(a: Mapping[str, str], b: Mapping[str, str]) -> str:
+    """Their names, for a message. It is empty if the two fingerprints are equal."""
+    return ", ".join(sorted({name for name, _ in a.items() ^ b.items()}))
