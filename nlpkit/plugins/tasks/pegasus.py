@@ -96,11 +96,11 @@ class Pegasus(GeneratingTask):
         return super().cut(source[: limits[0]], target[: limits[1]])
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
-        pairs = [(self._source(row[0]), title) for row in rows for title in _references(row[1])]
+        pairs = [(self._source(row), title) for row in rows for title in _references(row[1])]
         return super().encode(pairs)
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        texts = [self._source(text) for (text,) in inputs]
+        texts = list(map(self._source, inputs))
         least = self.facts.get("summary_min_length") if self.facts.get("published") else None
         if not least or getattr(self.decoder.settings, "min_length", None) != least:
             return self.write(texts, batch_size, _CUT)
@@ -127,13 +127,16 @@ class Pegasus(GeneratingTask):
         given = self.settings.prefix
         return str(self.facts.get("prefix", "") if given is None else given)
 
-    def _source(self, cell: str | tuple[str, ...]) -> str:
-        prefix, text = self.prefix, joined(cell)
+    def _source(self, row: Row) -> str:
+        return "".join(self.source_text(row))
+
+    def source_text(self, row: Row) -> tuple[str, str]:
+        prefix, text = super().source_text(row)
         if prefix and self.facts.get("published") and self.settings.prefix is None:
             if _T5_INSTRUCTION.match(text):
-                return text.lstrip()
+                return "", text.lstrip()
             self.warn_once(f"{prefix!r} is put before each text. To stop that, add --set prefix=")
-        return prefix + text if text.strip() else ""
+        return (prefix, text) if text.strip() else ("", "")
 
 
 def _references(cell: str | tuple[str, ...]) -> list[str]:

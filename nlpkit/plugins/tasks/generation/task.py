@@ -1,9 +1,11 @@
 """The base of tasks that turn a source into a target."""
 
+import copy
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -29,6 +31,8 @@ logger = logging.getLogger(__name__)
 
 # A batch's cache and attention scores grow with its sources' tokens.
 _MOST_SOURCE_TOKENS = {"cpu": 8192, "gpu": 131072}
+# Chinese and Japanese put no space beside their characters or their full-width punctuation.
+_UNSPACED = re.compile(f"{IDEOGRAPH.pattern}|[\\s\u3000-\u30ff\uff00-\uffef]")
 
 
 class GeneratingSettings(Settings):
@@ -94,6 +98,10 @@ class GeneratingTask(Task):
         self._source_room: int = positions - len(self.opening) - len(self.closing)
         self._target_frame = len(self.layout.opening) + len(self.lead) + 1
         self._positions: int = positions
+        self._own_limit = getattr(settings, "max_target_length", None)
+        """The model's own `max_target_length`, whatever the user asks for on loading it."""
+        if self._saved.trained and (field := self.Settings.model_fields.get("max_target_length")):
+            self._own_limit = self._saved.settings.get("max_target_length", field.default)
 
     def make_layout(self) -> Layout:
         return PrefixLayout(min(1, self.backbone.segment_count - 1), self.backbone.decoder_start)
@@ -112,8 +120,7 @@ class GeneratingTask(Task):
     @property
     def max_length(self) -> int:
         """The most tokens of a source that are read, with its special tokens."""
-        source = self.cut([0] * self._positions, [0] * self.longest_output)[0]
-        return len(self.enclosed([source])[0])
+        return len(self.enclosed(self.parts_read([[0] * self._positions]))[0])
 
     @property
     def total_lengths(self) -> dict[str, int]:
@@ -137,6 +144,35 @@ class GeneratingTask(Task):
             return source[: self._source_room], target[:room]
         target = target[: max(room - len(source), (room + 1) // 2)]
         return source[: room - len(target)], target
+
+    def parts_read(self, sources: Ids) -> list[list[int]]:
+        """What `write` keeps of each source. Asking for a longer output doesn't shorten it."""
+        own = copy.copy(self)
+        own.settings = self.settings.model_copy(update={"max_target_length": self._own_limit})
+        room = [0] * own.longest_output
+        return [own.cut(list(source), room)[0] for source in sources]
+
+    def source_text(self, row: Row) -> tuple[str, str]:
+        """The prefix and the text that `predict` gives to `write`, for an input."""
+        return self.prefix, joined(row[0])
+
+    def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
+        prefixed = list(map(self.source_text, inputs))
+        whole = self.tokenizer.encode(list(map("".join, prefixed)))
+        places = self.parts_read([range(len(ids)) for ids in whole])
+        return [
+            None if len(kept) == len(ids) else self._characters_at(kept, *parts)
+            for kept, ids, parts in zip(places, whole, prefixed, strict=True)
+        ]
+
+    def _characters_at(self, places: list[int], prefix: str, text: str) -> int:
+        """The characters of `text` that lie wholly in this run of its tokens."""
+        if not places:
+            return 0
+        spans = self.tokenizer.offsets(prefix + text)
+        before, after = spans[: places[0]], spans[places[-1] + 1 :]
+        start = max(len(prefix), before[-1][1] if before else 0)
+        return max(0, (after[0][0] if after else len(prefix + text)) - start)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         sources, targets = (self.tokenizer.encode(texts) for texts in zip(*rows, strict=True))
@@ -222,8 +258,8 @@ class GeneratingTask(Task):
 
     def write(self, texts: Sequence[str], batch_size: int, cut_warning: str) -> list[Any]:
         """Each text's output. `cut_warning` has {} for the tokens kept of a long text."""
-        whole, room = self.tokenizer.encode(texts), [0] * self.longest_output
-        sources = [self.cut(source, room)[0] for source in whole]
+        whole = self.tokenizer.encode(texts)
+        sources = self.parts_read(whole)
         if cut := [len(s) for s, w in zip(sources, whole, strict=True) if len(s) < len(w)]:
             self.warn_once(cut_warning.format(cut[0]))
         limits = [self.longest_output] * len(sources)
@@ -276,6 +312,23 @@ class GeneratingTask(Task):
 
 def joined(cell: str | tuple[str, ...]) -> str:
     """A text may be a list of sentences, or have U+0002 between its tokens as PaddleNLP's do."""
-    parts = [cell] if isinstance(cell, str) else cell
-    gap = "" if any(map(IDEOGRAPH.search, parts)) else " "
-    return gap.join(parts).replace(TOKEN_SEPARATOR, gap)
+    if not isinstance(cell, str):
+        sentences = [joined(sentence) for sentence in cell if sentence]
+        spaced = (
+            after if _UNSPACED.search(before[-1:] + after[:1]) else f" {after}"
+            for before, after in pairwise([" ", *sentences])
+        )
+        return "".join(spaced)
+    if TOKEN_SEPARATOR not in cell:
+        return cell
+    if not IDEOGRAPH.search(cell):
+        return cell.replace(TOKEN_SEPARATOR, " ")
+    tokens = ["", *filter(None, cell.split(TOKEN_SEPARATOR))]
+    return "".join(" " * _are_words(before, after) + after for before, after in pairwise(tokens))
+
+
+def _are_words(before: str, after: str) -> bool:
+    """Whether two tokens of a Chinese text are words that a space parts, and not letters of one."""
+    edges = before[-1:] + after[0]
+    are_whole = bool(before) and len(before + after) > 2
+    return are_whole and edges.isalnum() and not _UNSPACED.search(edges)
