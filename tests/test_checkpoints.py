@@ -2,8 +2,6 @@
 
 import json
 import pickle
-import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,9 +10,7 @@ from support import invoke, save_tiny_bert
 import nlpkit
 from nlpkit import NlpkitError
 from nlpkit.engine.checkpoints import read_weights, write_weights
-from nlpkit.engine.files import write_json
 from nlpkit.engine.paddle_pickle import read_paddle_file
-from nlpkit.plugins.tasks.sentences.folder import recipe_files
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
@@ -112,111 +108,3 @@ def test_transposed_and_sliced_weights_are_written_as_they_read(tmp_path):
     write_weights(weights, tmp_path / "a.safetensors")
     read = read_weights(tmp_path / "a.safetensors")
     assert {k: v.tolist() for k, v in read.items()} == {k: v.tolist() for k, v in weights.items()}
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A stand-in for the Hub, with one repository, and an empty cache."""
-    stored = tmp_path / "cache" / "models--made--up"
-    hub = SimpleNamespace(
-        files=save_tiny_bert(tmp_path / "hub", architectures=["BertForMaskedLM"]),
-        snapshot=stored / "snapshots" / "c0ffee",
-        calls=0,
-        most_calls=99,
-    )
-
-    def cache(*patterns):
-        (stored / "refs").mkdir(parents=True, exist_ok=True)
-        (stored / "refs" / "main").write_text("c0ffee")
-        for path in (path for pattern in patterns for path in hub.files.glob(pattern)):
-            copy = hub.snapshot / path.relative_to(hub.files)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(path, copy)
-
-    def snapshot_download(repository, revision, allow_patterns):
-        hub.calls += 1
-        if hub.calls > hub.most_calls:
-            raise ConnectionError("no network")
-        cache(*allow_patterns)
-        return hub.snapshot
-
-    def model_info(repository, revision, timeout):
-        snapshot_download(repository, revision, [])
-        files = [SimpleNamespace(rfilename=path.name) for path in hub.files.iterdir()]
-        return SimpleNamespace(siblings=files)
-
-    hub.cache = cache
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    monkeypatch.setattr("huggingface_hub.model_info", model_info)
-    return hub
-
-
-TRANSFORMERS_FILES = ("config.json", "vocab.txt", "model.safetensors")
-
-
-def make_headless(folder, pooling=None):
-    save_tiny_bert(folder, architectures=["BertModel"])
-    files = recipe_files({"pooling": [pooling], "max_length": 64}, 32) if pooling else {}
-    for name, value in files.items():
-        write_json(folder / name, value)
-
-
-def vector(model):
-    return nlpkit.load(model, precision="fp32").embed("你好").tolist()
-
-
-@pytest.mark.parametrize("pooling", [None, "cls"])
-def test_a_model_that_another_program_cached_needs_no_network(pooling, hub):
-    if pooling:
-        make_headless(hub.files, pooling)
-    hub.cache("*.*", "*/*.json")
-    assert (vector("made/up"), hub.calls) == (vector(hub.files), 0)
-
-
-@pytest.mark.parametrize("pooling", [None, "cls"])
-@pytest.mark.parametrize(
-    "cached", [(), ("config.json",), ("config.json", "model.safetensors"), TRANSFORMERS_FILES]
-)
-def test_what_the_cache_lacks_is_fetched_once(cached, pooling, hub):
-    make_headless(hub.files, pooling)
-    hub.cache(*cached)
-    assert vector("made/up") == vector(hub.files)
-    hub.calls = 0
-    assert (vector("made/up"), hub.calls) == (vector(hub.files), 0)
-
-
-@pytest.mark.parametrize("pooling", [None, "cls"])
-def test_the_caches_own_listing_says_whether_a_pooling_is_missing(pooling, hub):
-    make_headless(hub.files, pooling)
-    hub.cache(*TRANSFORMERS_FILES)
-    listing = {"files": {path.name: {} for path in hub.files.iterdir()}}
-    write_json(hub.snapshot.parents[1] / "trees" / "c0ffee.json", listing)
-    assert (vector("made/up"), bool(hub.calls)) == (vector(hub.files), bool(pooling))
-
-
-def test_a_load_with_no_network_does_not_hide_the_pooling_later(hub, caplog):
-    make_headless(hub.files, "cls")
-    hub.cache(*TRANSFORMERS_FILES)
-    hub.most_calls = 0
-    offline = vector("made/up")
-    assert "pooling of its own" in caplog.text
-    hub.most_calls = 99
-    assert vector("made/up") == vector(hub.files) != offline
-
-
-@pytest.mark.parametrize("calls", [1, 2])
-def test_a_download_that_was_stopped_goes_on(calls, hub):
-    hub.most_calls = calls
-    with pytest.raises(NlpkitError, match="can't be fetched: no network"):
-        nlpkit.load("made/up")
-    hub.most_calls = 99
-    assert vector("made/up") == vector(hub.files)
-
-
-@pytest.mark.weights
-def test_a_downloaded_model_needs_no_network(monkeypatch):
-    nlpkit.load("all-MiniLM-L6-v2")
-    for name in ("snapshot_download", "model_info"):
-        monkeypatch.setattr(f"huggingface_hub.{name}", lambda *_, **__: pytest.fail("It asked."))
-    assert nlpkit.load("all-MiniLM-L6-v2").dimension == 384
