@@ -57,6 +57,11 @@ class TaskState:
     """Whether it is ready for use, so that no weight may be missing."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that a published model comes with."""
+    unsupported: dict[str, Any] = field(default_factory=dict)
+    """A published model's settings that nlpkit can't apply, each with the value that turns it off.
+
+    The model is refused until the user gives that value.
+    """
 
 
 class Task(ABC):
