@@ -176,6 +176,14 @@ class Backend(ABC):
             x = layer(x, *plans)
         return x
 
+    def cache_gradient(self, encode: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        """`encode(batch)`, whose activations a backend may drop (GradCache; Gao et al., 2021).
+
+        `Optimizer.backward` then encodes the batch again, with the same dropout, and passes the
+        result's gradient back through it.
+        """
+        return encode(batch)
+
     @abstractmethod
     def dropout(self, x: Tensor, rate: float) -> Tensor: ...
 

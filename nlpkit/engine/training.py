@@ -119,22 +119,27 @@ class Trainer:
         return sorted(varied, key=lambda example: example.tokens)
 
     def _gather_gradients(self, batch: list[Example], weight: int, step: int) -> float:
-        ops = self.task.backend
+        ops, whole = self.task.backend, self.task.couples_examples
         seed = np.random.default_rng([self._settings.seed, step, ops.rank]).integers(2**31)
         while True:
             size = max(1, math.ceil(len(batch) / self._passes))
             try:
                 with ops.training(int(seed)):
+                    if whole:
+                        self.task.passes = self._passes
+                        return self._backward(batch, weight)
                     parts = (batch[n : n + size] for n in range(0, len(batch), size))
                     return sum(self._backward(part, weight) for part in parts)
             except Exception as error:
                 if not ops.is_out_of_memory(error):
                     raise
             self.optimizer.clear()
-            if size == 1 or (self.task.couples_examples and ops.world > 1):
+            # Processes that exchange vectors within the loss can't try again one at a time.
+            if size == 1 or (whole and ops.world > 1):
+                splitting = f"--set accumulate={2 * self._passes} or " * (size > 1)
                 raise NlpkitError(
-                    "Out of memory. Add --set recompute=true, lower max_length or --batch-size, "
-                    "or use a smaller backbone."
+                    f"Out of memory. Add {splitting}--set recompute=true, lower max_length or "
+                    "--batch-size, or use a smaller backbone."
                 )
             self._passes *= 2
             logger.warning("Out of memory: each batch is now split into %d parts.", self._passes)

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -44,6 +45,8 @@ class EagerBackend(PlannedAttention):
         self._rng: np.random.Generator | None = None
         self._dropout_pools: dict[tuple[float, Any], Tensor] = {}
         self._ready: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._cached: list[tuple[Tensor, int, Callable[[], Tensor]]] = []
+        """Results of `cache_gradient` that await their gradients, with how each was made."""
         if self.device == "cpu":
             reuse_freed_memory()
 
@@ -112,11 +115,16 @@ class EagerBackend(PlannedAttention):
         return self._prepared("lowered", self.lower, weight)
 
     def _prepared(self, form: str, prepare: Callable[..., Any], *parts: Any) -> Any:
-        """Between optimizer steps weights don't change, so each is made ready once."""
-        key = form, *map(id, parts)
-        if key not in self._ready:
-            self._ready[key] = parts, prepare(*parts)  # holding them keeps their ids their own
-        return self._ready[key][1]
+        """Between optimizer steps weights don't change, so each is made ready once.
+
+        The entry goes when any of the tensors does, so `prepare` must keep none of them.
+        """
+        key, ready = (form, *map(id, parts)), self._ready
+        if key not in ready:
+            tensors = (part for part in parts if part is not None)
+            watchers = [weakref.ref(tensor, lambda _: ready.pop(key, None)) for tensor in tensors]
+            ready[key] = watchers, prepare(*parts)
+        return ready[key][1]
 
     def forget_prepared_weights(self) -> None:
         self._ready.clear()
@@ -125,14 +133,38 @@ class EagerBackend(PlannedAttention):
     def training(self, seed: int) -> Iterator[None]:
         if self.precision == "int8":
             raise NlpkitError("int8 is for predicting. Train with another --precision.")
-        self._rng = np.random.default_rng(seed)
+        try:
+            with self._dropout_from(seed), self._gradients(True):
+                yield
+        finally:
+            self._cached.clear()
+
+    @contextmanager
+    def _dropout_from(self, seed: int) -> Iterator[None]:
+        outer, self._rng = self._rng, np.random.default_rng(seed)
         if self.device == "gpu":
             self._seed_gpu(seed)
         try:
-            with self._gradients(True):
-                yield
+            yield
         finally:
-            self._rng = None
+            self._rng = outer
+
+    def cache_gradient(self, encode: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        if (seed := self.draw_seed()) is None:
+            return encode(batch)
+        # Gradients stay on, as predicting takes other kernels, which apply no dropout.
+        with self._dropout_from(seed):
+            result = self.parameter(self.numpy(encode(batch)))
+        self._cached.append((result, seed, partial(encode, batch)))
+        return result
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+        while self._cached:
+            result, seed, encode = self._cached.pop()
+            if result.grad is not None:
+                with self._dropout_from(seed):
+                    (self.float32(encode()) * result.grad.detach()).sum().backward()
 
     def draw_seed(self) -> int | None:
         return None if self._rng is None else int(self._rng.integers(2**31))

@@ -34,7 +34,7 @@ class ClippedAdamW(Optimizer):
         self._good_steps = 0
 
     def backward(self, loss: Tensor) -> None:
-        (loss * self._scale).backward()
+        self._backend.backward(loss * self._scale)
 
     def clear(self) -> None:
         for parameter in self._parameters:

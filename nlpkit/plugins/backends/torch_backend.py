@@ -1,6 +1,7 @@
 """The torch backend."""
 
 import atexit
+import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -21,6 +22,8 @@ from nlpkit.plugins.backends.attention import Group, Padding
 from nlpkit.plugins.backends.compiled import CompiledBackend, CompiledSettings
 from nlpkit.plugins.backends.host import has_amx, has_bf16, keep_few_kernels
 from nlpkit.plugins.backends.torch_training import CrossEntropy, TorchAdamW
+
+logger = logging.getLogger(__name__)
 
 if hasattr(os, "register_at_fork"):
     # A forked child would wait for ever for its parent's OpenMP threads.
@@ -44,6 +47,12 @@ class TorchBackend(CompiledBackend):
     def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
         super().__init__(device, precision, settings)
         keep_few_kernels()
+        if self.device == "cpu" and self.precision in ("bf16", "fp16") and not has_bf16():
+            logger.warning(
+                "This CPU has no %s instructions, so torch emulates them, several times slower "
+                "than fp32. Use --precision auto.",
+                self.precision,
+            )
         self._place = torch.device("cuda" if self.device == "gpu" else "cpu")
         self._packs = (
             self.device == "cpu" and not self._has_kernels and torch_cpu.can_pack(self._dtype)
@@ -162,8 +171,8 @@ class TorchBackend(CompiledBackend):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
     ) -> Tensor:
         if self._packs and not torch.is_grad_enabled():
-            ready = self._prepared("linear", torch_cpu.PackedLinear, weight, bias, self._dtype)
-            return ready(x, activation)
+            pack = partial(torch_cpu.PackedLinear, dtype=self._dtype)
+            return self._prepared("linear", pack, weight, bias)(x, activation)
         bias = None if bias is None else self._lower_weight(bias)
         y = functional.linear(self.lower(x), self._lower_weight(weight), bias)
         return torch_cpu.ACTIVATIONS[activation](y)

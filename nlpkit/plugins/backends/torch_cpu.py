@@ -37,7 +37,7 @@ class PackedLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: Any) -> None:
         self._dtype = dtype
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), None)
-        self._bias = None if bias is None else bias.to(dtype)
+        self._bias = None if bias is None else bias.to(dtype, copy=True)
         self._multiply = torch.ops.mkldnn._linear_pointwise.default
 
     def __call__(self, x: Tensor, activation: str | None) -> Tensor:
