@@ -215,7 +215,8 @@ def test_each_shape_trains_a_matcher(shape, settings, tiny_bert, tmp_path, backe
         backend=backend_name,
         **settings,
     )
-    assert ("accuracy" in result.metrics) == (shape != "scored")
+    wanted = {"scored": ["spearman"], "positive": ["recall@1"]}
+    assert list(result.metrics) == wanted.get(shape, ["accuracy", "f1", "spearman"])
     model = nlpkit.load(result.path)
     unseen = topical_rows(50, 1)
     outputs = model.predict([pair for a, b, c in unseen for pair in ((a, b), (a, c))])
@@ -255,8 +256,10 @@ def test_an_untrained_model_is_scored_but_gives_no_labels(lively_bert):
 
 def test_text_that_the_tokenizer_cannot_read_is_pointed_out(lively_bert, caplog):
     model = nlpkit.load(lively_bert)
+    model.embed(["你好天地人"])
+    assert "tokenizer" not in caplog.text
     model.embed(["你好天地人鑫"])
-    assert "doesn't know" not in caplog.text
+    assert "one unknown token" in caplog.text and "doesn't know" not in caplog.text
     model.embed(["鑫淼你"])
     assert "doesn't know much of this text" in caplog.text
 

@@ -10,13 +10,15 @@ from pydantic import Field
 
 from nlpkit.core.backend import Tensor
 from nlpkit.core.settings import Settings
-from nlpkit.core.task import Task, TaskState
+from nlpkit.core.task import Row, Task, TaskState
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.tasks.batching import batches
 from nlpkit.plugins.tasks.readability import warn_if_unreadable
 
 # Beyond this a batch's activations leave the CPU's caches, and memory grows for nothing.
 _MOST_TOKENS = {"cpu": 768, "gpu": 65536}
+# Normalising can lengthen a text, so a byte may make more than one token.
+_MOST_TOKENS_A_BYTE = 2
 
 
 class EncodingSettings(Settings):
@@ -33,6 +35,8 @@ class Framed:
     second_from: int
     """Where the second segment starts, or the length if there is none."""
     cut: bool
+    unpooled: int = 0
+    """The tokens at its start, such as a prompt's, that pooling leaves out."""
 
 
 class EncodingTask(Task):
@@ -52,21 +56,52 @@ class EncodingTask(Task):
         limit = self.settings.max_length or self.facts.get("max_length")
         return int(min(limit or self.backbone.max_positions, self.backbone.max_positions))
 
-    def frame(self, first: Sequence[int], second: Sequence[int] | None = None) -> Framed:
+    def room(self, pair: bool = False, limit: int | None = None) -> int:
+        """The most tokens of text in one frame. `limit` stands in for `max_length`."""
+        separators = pair * (1 + self.tokenizer.doubles_separator)
+        return (limit or self.max_length) - len(self.opening) - 1 - separators
+
+    def frame(
+        self, first: Sequence[int], second: Sequence[int] | None = None, limit: int | None = None
+    ) -> Framed:
         """Too long a pair loses the end of its longer text."""
         start, end = self.opening, self.tokenizer.special_id("end")
-        room = self.max_length - len(start) - 1
+        room = self.room(second is not None, limit)
         if second is None:
             ids = (*start, *first[:room], end)
             return Framed(ids, len(ids), len(first) > room)
         doubled = self.tokenizer.doubles_separator
-        room -= 1 + doubled
-        half = (room + (len(first) > len(second))) // 2
-        kept = first[: max(room - len(second), half)]
-        ids = (*start, *kept, *[end] * (1 + doubled), *second[: room - len(kept)], end)
+        a, b = _shares([len(first), len(second)], room)
+        ids = (*start, *first[:a], *[end] * (1 + doubled), *second[:b], end)
         one_segment = doubled or self.backbone.segment_count == 1
-        second_from = len(ids) if one_segment else len(start) + len(kept) + 1
+        second_from = len(ids) if one_segment else len(start) + a + 1
         return Framed(ids, second_from, len(first) + len(second) > room)
+
+    def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
+        """For a task that gives `frame` each input's text or pair. A pair's counts are added."""
+        if any(len(row) > 2 or not all(isinstance(cell, str) for cell in row) for row in inputs):
+            return super().characters_read(inputs)
+        return self.characters_framed(inputs)
+
+    def characters_framed(
+        self, inputs: Sequence[Sequence[str]], limit: int | None = None
+    ) -> list[int | None]:
+        """How many characters of each text or pair `frame` keeps, or None where it keeps all."""
+        counts: list[int | None] = [None] * len(inputs)
+        room = self.room(bool(inputs) and len(inputs[0]) == 2, limit)
+        sizes = (len("".join(row).encode()) for row in inputs)
+        doubtful = [n for n, size in enumerate(sizes) if size * _MOST_TOKENS_A_BYTE > room]
+        encoded = iter(self.tokenizer.encode([text for n in doubtful for text in inputs[n]]))
+        for n in doubtful:
+            lengths = [len(next(encoded)) for _ in inputs[n]]
+            if sum(lengths) > room:
+                counts[n] = sum(
+                    len(text) if kept == length else self.tokenizer.offsets(text)[kept][0]
+                    for text, length, kept in zip(
+                        inputs[n], lengths, _shares(lengths, room), strict=True
+                    )
+                )
+        return counts
 
     @cached_property
     def opening(self) -> list[int]:
@@ -110,3 +145,12 @@ class EncodingTask(Task):
         weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]
         x = self.backend.dropout(x, self.backbone.dropout)
         return self.backend.float32(self.backend.linear(x, weight, bias, activation))
+
+
+def _shares(lengths: Sequence[int], room: int) -> list[int]:
+    """How many tokens are kept of a text, or of each text of a pair."""
+    if len(lengths) == 1:
+        return [min(lengths[0], room)]
+    first, second = lengths
+    kept = min(first, max(room - second, (room + (first > second)) // 2))
+    return [kept, min(second, room - kept)]

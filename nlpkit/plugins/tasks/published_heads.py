@@ -7,6 +7,7 @@ import numpy as np
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Export, Task, TaskState
+from nlpkit.plugins.tasks.cross_encoders import CONFIG_KEYS
 
 # A later entry wins: PaddleNLP's RoBERTa keeps an unused pooler beside its classifier's own.
 _OUR_NAMES = {
@@ -57,5 +58,8 @@ def exported_head(task: Task, head: str, peer: str) -> Export:
         "label2id": {label: n for n, label in enumerate(labels)},
         "problem_type": task.facts.get("problem"),
     }
-    config = {key: value for key, value in config.items() if key != "num_labels"}
+    # What the backbone's config said of its own head may no longer hold.
+    config = {k: value for k, value in config.items() if k not in ("num_labels", *CONFIG_KEYS)}
+    if activation := task.facts.get("activation_fn"):
+        config["sentence_transformers"] = {"activation_fn": activation}
     return Export(Checkpoint(config, weights, body.paddle))

@@ -1,1 +1,1 @@
-"""Sentence-BERT (Reimers and Gurevych, 2019): one vector per text, compared by cosine."""
+"""Sentence-BERT (Reimers and Gurevych, 2019): one vector per text, compared by their similarity."""

@@ -1,10 +1,13 @@
 """How a published sentence-transformers folder says that texts become vectors."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.helpers.json_files import optional_json, read_json
+from nlpkit.plugins.tasks.sentences.similarity import Similarity
+
+ROLE_LENGTHS = ("query_length", "document_length")
 
 _OLD_POOLING_FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -17,11 +20,17 @@ _OLD_POOLING_FLAGS = {
 _SUPPORTED = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
 
 
+def length_limit(folder: Path) -> int | None:
+    """The most tokens that the model's authors give it at once, if its files say."""
+    limit = optional_json(folder / "sentence_bert_config.json").get("max_seq_length")
+    limit = limit or optional_json(folder / "tokenizer_config.json").get("model_max_length")
+    return min(int(limit), 2**31) if limit else None
+
+
 def read_recipe(folder: Path) -> dict[str, Any]:
     """Facts for the task. A bare encoder has only a length limit."""
-    limit = optional_json(folder / "tokenizer_config.json").get("model_max_length")
     if not (modules := optional_json(folder / "modules.json")):
-        return {"max_length": limit and min(int(limit), 2**31)}
+        return {"max_length": length_limit(folder)}
     kinds = [
         module["type"].rpartition(".")[2]
         if module["type"].startswith("sentence_transformers.")
@@ -42,12 +51,20 @@ def read_recipe(folder: Path) -> dict[str, Any]:
         raise NlpkitError(f"{folder} asks for the pooling {modes}, which nlpkit doesn't implement.")
     transformer = optional_json(folder / "sentence_bert_config.json")
     model = optional_json(folder / "config_sentence_transformers.json")
-    limit = transformer.get("max_seq_length") or limit
-    return {
+    for key in ("query_expansion", "processing_kwargs"):
+        if transformer.get(key):
+            raise NlpkitError(f"{folder} sets {key}, which nlpkit doesn't implement.")
+    similarity = model.get("similarity_fn_name") or "cosine"
+    if similarity not in get_args(Similarity):
+        raise NlpkitError(f"{folder} scores by {similarity}, which nlpkit doesn't implement.")
+    # An index knows its model by the facts, so these two kinds are there only where they matter.
+    facts = {key: transformer[key] for key in ROLE_LENGTHS if transformer.get(key)}
+    facts |= {} if similarity == "cosine" else {"similarity": similarity}
+    return facts | {
         "pooling": modes,
         "pools_prompt": pooling.get("include_prompt", True),
         "normalize": "Normalize" in kinds,
-        "max_length": limit and min(int(limit), 2**31),
+        "max_length": length_limit(folder),
         "lower_case": transformer.get("do_lower_case", False),
         "prompts": model.get("prompts") or {},
         "default_prompt": model.get("default_prompt_name"),
@@ -85,11 +102,12 @@ def recipe_files(facts: dict[str, Any], width: int) -> dict[str, Any]:
         "sentence_bert_config.json": {
             "max_seq_length": facts["max_length"],
             "do_lower_case": facts.get("lower_case", False),
+            **{key: facts[key] for key in ROLE_LENGTHS if key in facts},
         },
         "config_sentence_transformers.json": {
             "prompts": prompts,
             "default_prompt_name": default,
-            "similarity_fn_name": "cosine",
+            "similarity_fn_name": facts.get("similarity", "cosine"),
             "truncate_dim": facts.get("truncate_dim"),
         },
     }

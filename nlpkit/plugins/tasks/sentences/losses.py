@@ -1,4 +1,4 @@
-"""Losses over unit vectors, each summed over the batch."""
+"""Losses over the similarities of vectors, each summed over the batch."""
 
 import numpy as np
 
@@ -8,20 +8,32 @@ from nlpkit.core.tokens import Array
 _LEFT_OUT = np.float32(-1e9)
 
 
-def cosent(ops: Backend, u: Tensor, v: Tensor, scores: Array, scale: float) -> Tensor:
-    """log(1 + Σ exp(scale · (cos_i − cos_j))) over pairs i scored below j (Su, 2022)."""
-    cosines = ops.sum(u * v) * scale
-    gaps = cosines.reshape([-1, 1]) - cosines.reshape([1, -1])
+def pair_similarities(ops: Backend, name: str, u: Tensor, v: Tensor) -> Tensor:
+    """Over the last axis. For a cosine, the vectors must already have length 1."""
+    if name == "manhattan":
+        return -ops.sum(abs(u - v))
+    if name == "euclidean":
+        return -((ops.sum((u - v) * (u - v)) + 1e-12) ** 0.5)
+    return ops.sum(u * v)
+
+
+def all_similarities(ops: Backend, name: str, u: Tensor, v: Tensor) -> Tensor:
+    """[rows of u, rows of v]."""
+    if name in ("manhattan", "euclidean"):
+        return pair_similarities(ops, name, u.reshape([u.shape[0], 1, -1]), v)
+    return ops.float32(ops.matmul(u, v, transpose_b=True))
+
+
+def cosent(ops: Backend, similarities: Tensor, scores: Array) -> Tensor:
+    """log(1 + Σ exp(similarity_i − similarity_j)) over pairs i scored below j (Su, 2022)."""
+    gaps = similarities.reshape([-1, 1]) - similarities.reshape([1, -1])
     gaps = gaps + ops.tensor(_LEFT_OUT * (scores[:, None] >= scores))
     logits = ops.concat([ops.tensor(np.zeros((1, 1), np.float32)), gaps.reshape([1, -1])], axis=1)
     return ops.sum(ops.cross_entropy(logits, np.zeros(1, np.int64))) * len(scores)
 
 
-def in_batch(
-    ops: Backend, anchors: Tensor, candidates: Tensor, also_right: Array, scale: float
-) -> Tensor:
+def in_batch(ops: Backend, logits: Tensor, also_right: Array) -> Tensor:
     """Anchor i must pick candidate i. Candidates that `also_right` marks don't count against it."""
-    logits = ops.float32(ops.matmul(anchors, candidates, transpose_b=True)) * scale
     ignored = also_right.copy()
     np.fill_diagonal(ignored, False)
     losses = ops.cross_entropy(logits + ops.tensor(_LEFT_OUT * ignored), np.arange(len(ignored)))

@@ -1,4 +1,4 @@
-"""The four shapes of sentence data, and a threshold on cosines."""
+"""The four shapes of sentence data, and a threshold on similarities."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from nlpkit.helpers.text import truth
 Shape = Literal["labelled pairs", "scored pairs", "positive pairs", "triplets"]
 
 _INFERENCE_LABELS = {"contradiction": 0.0, "neutral": 1.0, "entailment": 2.0}
+# Too few rows may lack some of a scale's grades by chance.
+ENOUGH_ROWS = 12
 
 
 def similarity(label: str) -> float | None:
@@ -44,9 +46,48 @@ def shape_of(rows: Sequence[Row]) -> Shape:
         first, second, label = rows[values.index(None)]
         raise NlpkitError(
             f"The pair {first[:30]!r}, {second[:30]!r} has the label {label[:30]!r}. "
-            f"Use 0 and 1, or scores. {advice}"
+            "Use 0 and 1, or scores, or list the labels from least to most similar with "
+            f"--set label_order=A,B. {advice}"
         )
     return "triplets"
+
+
+def refuse_class_ids(rows: Sequence[Row]) -> None:
+    """Inference data numbers its classes in any order, and marks an unlabelled row with -1."""
+    labels = {row[2].strip().removesuffix(".0") for row in rows if len(row) == 3}
+    if labels == {"1", "2", "3"} or {"2"} < labels <= {"-1", "0", "1", "2"}:
+        ids = sorted(labels - {"-1"})
+        raise NlpkitError(
+            f"The labels are {', '.join(sorted(labels))}, which may be grades or the ids of "
+            "classes. List them from least to most similar: "
+            f"--set label_order={','.join(ids[::-1])} if {ids[0]} is entailment and {ids[-1]} is "
+            f"contradiction, or --set label_order={','.join(ids)} if a higher one is more similar."
+            + " First remove the rows of -1, if they have no label."
+            * ("-1" in labels)
+        )
+
+
+def ranked_labels(rows: Sequence[Row], order: Sequence[str]) -> list[Row]:
+    """The rows, with each label replaced by its place in `order`."""
+    ranks = {label.removesuffix(".0"): str(n) for n, label in enumerate(order)}
+    labels = [row[2].strip().removesuffix(".0") for row in rows]
+    # A run keeps its order, and must not apply that of three classes to a file of 0 and 1.
+    is_binary = set(labels) == {"0", "1"} and len(order) > 2 and len(rows) > 2 * ENOUGH_ROWS
+    if is_binary or not ranks.keys() >= set(labels):
+        found = ", ".join(label[:20] for label in sorted(set(labels))[:8])
+        raise NlpkitError(
+            f"label_order is {','.join(order)}, and these rows have the labels {found}. Give their "
+            'order with --set label_order=A,B, or read them as scores with --set label_order="".'
+        )
+    return [(*row[:2], ranks[label]) for row, label in zip(rows, labels, strict=True)]
+
+
+def right_answers(pairs: Sequence[Row]) -> dict[str, list[str]]:
+    """Each first text of some positive pairs, with its second texts."""
+    answers: dict[str, list[str]] = {}
+    for query, answer in dict.fromkeys(pairs):
+        answers.setdefault(query, []).append(answer)
+    return answers
 
 
 def scored_pairs(rows: Sequence[Row]) -> tuple[list[Row], list[float]]:
@@ -64,9 +105,9 @@ def scored_pairs(rows: Sequence[Row]) -> tuple[list[Row], list[float]]:
     return positives + negatives, [1.0] * len(positives) + [0.0] * len(negatives)
 
 
-def best_threshold(cosines: Sequence[float], similar: Sequence[bool]) -> float:
-    """The cut with the highest accuracy, midway between two cosines."""
-    values, which = np.unique(cosines, return_inverse=True)
+def best_threshold(scores: Sequence[float], similar: Sequence[bool]) -> float:
+    """The cut with the highest accuracy, midway between two scores."""
+    values, which = np.unique(scores, return_inverse=True)
     gains = np.bincount(which, weights=np.where(similar, -1, 1))
     below = int(np.concatenate([[0], np.cumsum(gains)]).argmax())
     edges = [values[0] - 0.02, *values, values[-1] + 0.02]

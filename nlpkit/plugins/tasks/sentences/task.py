@@ -1,54 +1,74 @@
-"""Match texts by the cosine of their vectors."""
+"""Match texts by the similarity of their vectors, which is usually the cosine."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
-from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import Field, PositiveFloat
+from pydantic import BeforeValidator, Field, PositiveFloat
 
-from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.backend import Tensor
-from nlpkit.core.errors import NlpkitError, unknown_name
-from nlpkit.core.task import Column, EmbeddingTask, Example, Export, Row, TaskState
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.task import Column, Example, Row
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.tasks.demos import questions
-from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask, Framed
 from nlpkit.plugins.tasks.sentences import losses
-from nlpkit.plugins.tasks.sentences.folder import read_recipe, recipe_files
-from nlpkit.plugins.tasks.sentences.pooling import pool, unit_length
-from nlpkit.plugins.tasks.sentences.rows import best_threshold, scored_pairs, shape_of
+from nlpkit.plugins.tasks.sentences.embedding import Embedder, EmbeddingSettings
+from nlpkit.plugins.tasks.sentences.pooling import unit_length
+from nlpkit.plugins.tasks.sentences.rows import (
+    ENOUGH_ROWS,
+    best_threshold,
+    ranked_labels,
+    refuse_class_ids,
+    right_answers,
+    scored_pairs,
+    shape_of,
+    similarity,
+)
+from nlpkit.plugins.tasks.sentences.similarity import nearest, pair_scores
+from nlpkit.plugins.tasks.windows import Windows, count_tokens
 
 logger = logging.getLogger(__name__)
 
-_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+_ANSWERS = ("answer", "passage", "document", "response", "答案")
+_RETRIEVAL_METRICS = ("recall@1",)
 
 
-class SentenceSettings(EncodingSettings):
-    pooling: Literal["mean", "cls", "max"] | None = Field(
-        None, description="How token states become one vector. Default: the model's, or mean"
+def _as_labels(value: Any) -> Any:
+    items = value.replace("，", ",").split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple):
+        return items
+    return [label for item in items if (label := str(item).strip())]
+
+
+class SentenceSettings(EmbeddingSettings):
+    label_order: Annotated[list[str] | None, BeforeValidator(_as_labels)] = Field(
+        None, description="The labels from least to most similar, such as 2,1,0"
     )
-    normalize: bool | None = Field(
-        None, description="Scale vectors to length 1. Default: as the model does"
-    )
-    prompt: str | None = Field(None, description="Text put before every input")
-    prompt_name: str | None = Field(None, description="One of the model's own prompts")
     loss: Literal["auto", "classifier", "cosent", "in-batch"] = Field(
         "auto", frozen=True, description="auto is cosent with labels or scores, else in-batch"
     )
     scale: PositiveFloat | None = Field(
-        None, frozen=True, description="Multiplies cosines. Default: 10 for cosent, 20 in-batch"
+        None,
+        frozen=True,
+        description="Multiplies similarities. Default: 10 for cosent and 20 in-batch, "
+        "or 1 for vectors that aren't scaled to length 1",
     )
 
 
-class SentenceTransformer(EncodingTask, EmbeddingTask):
+class SentenceTransformer(Embedder):
     Settings = SentenceSettings
     columns = (
-        Column("text_a", ("sentence1", "question1", "query", "anchor", "premise", "句子1")),
-        Column("text_b", ("sentence2", "question2", "title", "positive", "hypothesis", "句子2")),
+        Column(
+            "text_a",
+            ("sentence1", "question1", "query", "question", "anchor", "premise", "句子1", "问题"),
+        ),
+        Column(
+            "text_b",
+            ("sentence2", "question2", "title", "positive", "hypothesis", "句子2", *_ANSWERS),
+        ),
         Column(
             "label",
             ("score", "similarity", "is_duplicate", "negative", "标签"),
@@ -63,16 +83,19 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
         return questions.rows()
 
     @classmethod
-    def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
-        return TaskState(facts=read_recipe(folder), trained=True)
+    def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:
+        values = [similarity(row[2]) for row in rows if len(row) == 3]
+        return map(_word, map(bool, values)) if set(values) <= {0, 1} else ()
 
     @classmethod
-    def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:
-        is_labelled = shape_of(rows) == "labelled pairs"
-        return (_word(value > 0) for value in scored_pairs(rows)[1]) if is_labelled else ()
+    def expand(cls, rows: list[Row], settings: Any) -> list[Row]:
+        is_ranked = settings.label_order and len(rows[0]) == 3
+        return ranked_labels(rows, settings.label_order) if is_ranked else rows
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
+        if not settings.label_order:
+            refuse_class_ids(rows)
         shape = shape_of(rows)
         loss = settings.loss
         if loss == "auto":
@@ -88,24 +111,26 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
             raise NlpkitError("The in-batch loss can't use scores. Use --set loss=cosent.")
         logger.info("The rows are %s; the loss is %s.", shape, loss)
         classes = values if loss == "classifier" else []
-        return {"shape": shape, "loss": loss, "classes": classes, "threshold": None}
+        return {"shape": shape, "loss": loss, "classes": classes, "threshold": None, "roles": True}
 
     def build(self) -> None:
-        settings, facts = self.settings, self.facts
-        # As facts, these outlast the settings when the run becomes another's backbone.
-        facts["pooling"] = (
-            [settings.pooling] if settings.pooling else facts.get("pooling", ["mean"])
-        )
-        for name in ("normalize", "max_length", "prompt", "prompt_name"):
-            if getattr(settings, name) is not None:
-                facts[name] = getattr(settings, name)
-        width = self.backbone.width * len(facts["pooling"])
-        self.dimension = min(facts.get("truncate_dim") or width, width)
+        facts = self.facts
+        if self.settings.similarity not in (None, facts.get("similarity", "cosine")):
+            facts.pop("threshold", None)
+        super().build()
         self.couples_examples = facts.get("loss") != "classifier"
         if facts.get("classes"):
-            self.add_linear("classifier", len(facts["classes"]), 3 * width)
+            self.add_linear("classifier", len(facts["classes"]), 3 * self.width)
         if facts.get("shape", "scored pairs") == "scored pairs":
             self.metrics = ("spearman",)
+        elif facts["shape"] == "positive pairs":
+            self.metrics = _RETRIEVAL_METRICS
+
+    @property
+    def _roles(self) -> tuple[str | None, str | None]:
+        """Of a pair's texts. A run saved without this fact fitted its threshold with no roles."""
+        has_roles = self.facts.get("roles", "shape" not in self.facts)
+        return ("query", "document") if has_roles else (None, None)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         pairs, values = scored_pairs(rows)
@@ -114,63 +139,59 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
                 rows = [pair for pair, value in zip(pairs, values, strict=True) if value]
                 logger.info("The in-batch loss trains on the %d similar pairs.", len(rows))
             pairs, values = list(rows), [1.0] * len(rows)
-        prompt = self._prompt(None)
-        columns = (self._frame(texts, prompt) for texts in zip(*pairs, strict=True))
+        # A triplet's negative is a document too.
+        columns = map(self.text_windows, zip(*pairs, strict=True), (*self._roles, self._roles[1]))
         return [
-            Example((texts, value), sum(len(t.ids) for t in texts), cut=any(t.cut for t in texts))
-            for texts, value in zip(zip(*columns, strict=True), values, strict=True)
+            Example(
+                (texts, row, value), sum(map(count_tokens, texts)), cut=any(t[0].cut for t in texts)
+            )
+            for texts, row, value in zip(zip(*columns, strict=True), pairs, values, strict=True)
         ]
 
     def loss(self, examples: Sequence[Example]) -> Tensor:
-        ops, count = self.backend, len(examples)
-        scale = self.settings.scale or (10.0 if self.facts["loss"] == "cosent" else 20.0)
-        rows, values = zip(*(example.data for example in examples), strict=True)
-        texts = list(chain.from_iterable(zip(*rows, strict=True)))
-        by_length = np.argsort([len(text.ids) for text in texts], kind="stable")
-        vectors = self._shared_pool([texts[n] for n in by_length])
-        if self.facts["loss"] != "classifier":
-            vectors = unit_length(ops, vectors)
-        places = np.argsort(by_length)
-        u, v = ops.take(vectors, places[:count]), ops.take(vectors, places[count:])
-        if self.facts["loss"] == "cosent":
-            return losses.cosent(ops, u, v, np.array(values), scale)
-        if self.facts["loss"] == "in-batch":
-            right = {row[:2] for row in rows}
+        ops, count, name = self.backend, len(examples), self.facts["loss"]
+        encoded, rows, values = zip(*(example.data for example in examples), strict=True)
+        vectors = self._shared_vectors(list(chain.from_iterable(zip(*encoded, strict=True))))
+        scale = 1.0
+        if name != "classifier" and (self.similarity == "cosine" or self.facts.get("normalize")):
+            vectors, scale = unit_length(ops, vectors), 10.0 if name == "cosent" else 20.0
+        scale = self.settings.scale or scale
+        u, v = (ops.take(vectors, own) for own in np.split(np.arange(vectors.shape[0]), [count]))
+        if name == "cosent":
+            scores = losses.pair_similarities(ops, self.similarity, u, v)
+            return losses.cosent(ops, scores * scale, np.array(values))
+        if name == "in-batch":
+            texts, right = list(chain(*zip(*rows, strict=True))), {row[:2] for row in rows}
             also_right = [[a == b or (a, b) in right for b in texts[count:]] for a in texts[:count]]
-            return losses.in_batch(ops, u, v, np.array(also_right), scale)
+            scores = losses.all_similarities(ops, self.similarity, u, v)
+            return losses.in_batch(ops, scores * scale, np.array(also_right))
         logits = self.linear("classifier", ops.concat([u, v, abs(u - v)], axis=1))
         return ops.sum(ops.cross_entropy(logits, np.searchsorted(self.facts["classes"], values)))
 
-    def _shared_pool(self, texts: list[Framed]) -> Tensor:
+    def _shared_vectors(self, texts: list[Windows]) -> Tensor:
         """Where examples are compared, each process encodes a share, and all see every vector."""
-        ops, prompt = self.backend, self._prompt(None)
+        ops = self.backend
         if ops.world == 1 or not self.couples_examples:
-            return self._pool(texts, prompt)
-        mine = texts[ops.rank :: ops.world]
-        vectors = ops.gather(self._pool(mine, prompt) if mine else None)
+            return self.mean_vectors(texts, self.pooled)
+        # A process with no share still needs a loss that has gradients. Its vector isn't taken.
+        mine = texts[ops.rank :: ops.world] or texts[:1]
+        vectors = ops.gather(self.mean_vectors(mine, self.pooled))
         order = np.argsort(np.arange(len(texts)) % ops.world, kind="stable")
         return ops.take(vectors, np.argsort(order))
 
-    def export(self, peer: str) -> Export:
-        checkpoint = self.backbone.export("", paddle=peer == "paddlenlp")
-        facts = self.facts | {"max_length": self.max_length}
-        return Export(checkpoint, recipe_files(facts, self.backbone.width))
-
-    def embed(self, texts: Sequence[str], batch_size: int, role: str | None = None) -> Array:
-        prompt = self._prompt(role)
-
-        def vectors(batch: list[Framed]) -> Array:
-            pooled = self._pool(batch, prompt)
-            pooled = unit_length(self.backend, pooled) if self.facts.get("normalize") else pooled
-            return self.backend.numpy(pooled)[:, : self.dimension]
-
-        return np.stack(self.compute(self._frame(texts, prompt), batch_size, vectors))
-
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        vectors = self.embed([text for pair in inputs for text in pair], batch_size)
-        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-        cosines = (vectors[::2] * vectors[1::2]).sum(axis=1).clip(-1, 1)
-        return list(map(self._output, cosines.tolist()))
+        firsts, seconds = map(self.text_windows, zip(*inputs, strict=True), self._roles)
+        u, v = np.split(self.vectors([*firsts, *seconds], batch_size), 2)
+        return list(map(self._output, pair_scores(self.similarity, u, v).tolist()))
+
+    def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
+        sides = map(self.characters_embedded, zip(*inputs, strict=True), self._roles)
+        return [
+            None
+            if counts == (None, None)
+            else sum(len(text) if n is None else n for text, n in zip(pair, counts, strict=True))
+            for pair, counts in zip(inputs, zip(*sides, strict=True), strict=True)
+        ]
 
     def require_predictions(self) -> None:
         if self.facts.get("threshold") is None:
@@ -181,49 +202,75 @@ class SentenceTransformer(EncodingTask, EmbeddingTask):
             )
 
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
-        """Scored pairs count as similar in the upper half of their range."""
+        """Positive pairs become queries, each with the list of its right texts.
+
+        Scored pairs count as similar in the upper half of their range.
+        """
+        learned = self.facts.get("shape")
+        if shape_of(rows) == "positive pairs":
+            if learned in ("labelled pairs", "scored pairs"):
+                raise NlpkitError(
+                    f"The model learns from {learned}, and the rows to score have no label. For "
+                    "its outputs on them, use `nlpkit predict`. If they have labels, name that "
+                    "column with --columns TEXT_A,TEXT_B,LABEL."
+                )
+            answers = right_answers(rows)
+            return [(query, own[0]) for query, own in answers.items()], list(answers.values())
+        may_be_grades = learned == "scored pairs" and len(rows) < ENOUGH_ROWS
+        if not self.settings.label_order and not may_be_grades:
+            refuse_class_ids(rows)
         pairs, values = scored_pairs(rows)
         middle = 0.5 if set(values) <= {0, 1} else (min(values) + max(values)) / 2
         return pairs, [{"label": _word(value > middle), "score": value} for value in values]
 
-    def calibrate(self, outputs: list[Any], references: Sequence[Any]) -> list[Any]:
-        cosines = [output["score"] for output in outputs]
-        similar = [reference["label"] == _word(True) for reference in references]
-        self.facts["threshold"] = best_threshold(cosines, similar)
-        return list(map(self._output, cosines))
+    def metrics_for(self, references: Sequence[Any], chosen: Sequence[str]) -> Sequence[str]:
+        """The default metrics follow the rows. Others that don't suit the rows are refused."""
+        for_pairs, are_queries = type(self).metrics, isinstance(references[0], list)
+        unsuited = [m for m in chosen if m in (for_pairs if are_queries else _RETRIEVAL_METRICS)]
+        if not unsuited:
+            return chosen
+        suited = _RETRIEVAL_METRICS if are_queries else for_pairs
+        if tuple(chosen) in (self.metrics, for_pairs):
+            return suited
+        rows = "positive pairs, which have no labels" if are_queries else "rows with a third column"
+        raise NlpkitError(f"{unsuited[0]} can't score {rows}. Use --metric {suited[0]}.")
 
-    def _output(self, cosine: float) -> dict[str, Any]:
-        threshold = self.facts.get("threshold")
-        return ({} if threshold is None else {"label": _word(cosine > threshold)}) | {
-            "score": cosine
-        }
-
-    def _prompt(self, role: str | None) -> str:
-        if role and role not in _PROMPT_NAMES:
-            raise unknown_name("role", role, _PROMPT_NAMES)
-        if "prompt" in self.facts:
-            return str(self.facts["prompt"])
-        prompts = self.facts.get("prompts", {})
-        if (asked := self.facts.get("prompt_name")) and asked not in prompts:
-            raise unknown_name("prompt_name", asked, prompts)
-        names = (asked, *_PROMPT_NAMES.get(role or "", ()), self.facts.get("default_prompt"))
-        return next((prompts[name] for name in names if name in prompts), "")
-
-    def _frame(self, texts: Sequence[str], prompt: str) -> list[Framed]:
-        texts = [prompt + text for text in texts]
-        if self.facts.get("lower_case"):
-            texts = [text.lower() for text in texts]
-        return list(map(self.frame, self.tokenizer.encode(texts)))
-
-    def _pool(self, batch: Sequence[Framed], prompt: str) -> Tensor:
-        skips_prompt = prompt and not self.facts.get("pools_prompt", True)
-        skip = len(self._frame([""], prompt)[0].ids) - 1 if skips_prompt else 0
-        tokens = self.tokens(batch)
-        if self.facts["pooling"] == ["cls"] and not skip:
-            return self.backbone.forward(tokens, wanted=tokens.starts)
-        return pool(
-            self.backend, self.backbone.forward(tokens), tokens, self.facts["pooling"], skip
+    def retrieve(
+        self,
+        inputs: Sequence[Row],
+        references: Sequence[Any],
+        embed: Callable[[Sequence[str], str | None], Array],
+        calibrate: bool,
+    ) -> list[Any] | None:
+        """Each query's nearest among all the second texts, as a search would find it."""
+        if not isinstance(references[0], list):
+            return None
+        texts = list(dict.fromkeys(chain.from_iterable(references)))
+        queries, documents = (
+            embed([query for query, _ in inputs], "query"),
+            embed(texts, "document"),
         )
+        if calibrate:
+            # The threshold parts each query's own text from the next query's.
+            places = {text: n for n, text in enumerate(texts)}
+            own = np.array([places[text] for _, text in inputs])
+            chosen = np.concatenate([own, np.roll(own, -1)])
+            scores = pair_scores(self.similarity, np.tile(queries, (2, 1)), documents[chosen])
+            similar = [
+                texts[n] in right for n, right in zip(chosen, [*references] * 2, strict=True)
+            ]
+            self.facts["threshold"] = best_threshold(scores.tolist(), similar)
+        return [texts[n] for n in nearest(self.similarity, queries, documents)]
+
+    def calibrate(self, outputs: list[Any], references: Sequence[Any]) -> list[Any]:
+        scores = [output["score"] for output in outputs]
+        similar = [reference["label"] == _word(True) for reference in references]
+        self.facts["threshold"] = best_threshold(scores, similar)
+        return list(map(self._output, scores))
+
+    def _output(self, score: float) -> dict[str, Any]:
+        threshold = self.facts.get("threshold")
+        return ({} if threshold is None else {"label": _word(score > threshold)}) | {"score": score}
 
 
 def _word(similar: bool) -> str:

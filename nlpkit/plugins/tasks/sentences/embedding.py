@@ -1,0 +1,123 @@
+"""From texts to vectors: prompts, length limits, windows and pooling."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from nlpkit.core.backbone import Checkpoint
+from nlpkit.core.backend import Tensor
+from nlpkit.core.errors import unknown_name
+from nlpkit.core.task import EmbeddingTask, Export, TaskState
+from nlpkit.core.tokens import Array
+from nlpkit.plugins.tasks.encoding import Framed
+from nlpkit.plugins.tasks.sentences.folder import ROLE_LENGTHS, read_recipe, recipe_files
+from nlpkit.plugins.tasks.sentences.pooling import pool
+from nlpkit.plugins.tasks.sentences.similarity import Similarity, unit_rows
+from nlpkit.plugins.tasks.windows import WindowedTask, Windows, WindowSettings
+
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+
+
+class EmbeddingSettings(WindowSettings):
+    pooling: Literal["mean", "cls", "max"] | None = Field(
+        None, description="How token states become one vector. Default: the model's, or mean"
+    )
+    normalize: bool | None = Field(
+        None, description="Scale vectors to length 1. Default: as the model does"
+    )
+    similarity: Similarity | None = Field(
+        None, description="How two vectors are scored. Default: the model's, or cosine"
+    )
+    prompt: str | None = Field(None, description="Text put before every input")
+    prompt_name: str | None = Field(None, description="One of the model's own prompts")
+
+
+class Embedder(WindowedTask, EmbeddingTask):
+    @classmethod
+    def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
+        return TaskState(facts=read_recipe(folder), trained=True)
+
+    def build(self) -> None:
+        settings, facts = self.settings, self.facts
+        # As facts, these outlast the settings when the run becomes another's backbone.
+        facts["pooling"] = (
+            [settings.pooling] if settings.pooling else facts.get("pooling", ["mean"])
+        )
+        for name in ("normalize", "similarity", "max_length", "prompt", "prompt_name"):
+            if getattr(settings, name) is not None:
+                facts[name] = getattr(settings, name)
+        for name in ROLE_LENGTHS if settings.max_length else ():
+            facts.pop(name, None)
+        self.similarity = facts.get("similarity", "cosine")
+        self.width = self.backbone.width * len(facts["pooling"])
+        self.dimension = min(facts.get("truncate_dim") or self.width, self.width)
+
+    def export(self, peer: str) -> Export:
+        checkpoint = self.backbone.export("", paddle=peer == "paddlenlp")
+        facts = self.facts | {"max_length": self.max_length}
+        return Export(checkpoint, recipe_files(facts, self.backbone.width))
+
+    def embed(self, texts: Sequence[str], batch_size: int, role: str | None = None) -> Array:
+        return self.vectors(self.text_windows(texts, role), batch_size)
+
+    def characters_embedded(
+        self, texts: Sequence[str], role: str | None = None
+    ) -> list[int | None]:
+        if not self.cuts:
+            return [None] * len(texts)
+        rows, prompt = [(text,) for text in self._prompted(texts, role)], self._prompt(role)
+        counts = self.characters_framed(rows, self._limit(role))
+        return [None if count is None else max(0, count - len(prompt)) for count in counts]
+
+    def vectors(self, texts: Sequence[Windows], batch_size: int) -> Array:
+        numpy = self.backend.numpy
+        means = np.stack(self.compute_means(texts, batch_size, lambda b: numpy(self.pooled(b))))
+        return (unit_rows(means) if self.facts.get("normalize") else means)[:, : self.dimension]
+
+    def text_windows(self, texts: Sequence[str], role: str | None) -> list[Windows]:
+        encode, limit = self.tokenizer.encode, self._limit(role)
+        prompt = encode(self._prompted([""], role))[0] if self._prompt(role) else []
+        found = [
+            self.windows(ids, None, limit, _shared_start(prompt, ids))
+            for ids in encode(self._prompted(texts, role))
+        ]
+        if not prompt or self.facts.get("pools_prompt", True):
+            return found
+        unpooled = len(self.opening) + len(prompt)
+        return [tuple(replace(window, unpooled=unpooled) for window in own) for own in found]
+
+    def pooled(self, batch: Sequence[Framed]) -> Tensor:
+        tokens, modes = self.tokens(batch), self.facts["pooling"]
+        skip = np.array([window.unpooled for window in batch])
+        if modes == ["cls"] and not skip.any():
+            return self.backbone.forward(tokens, wanted=tokens.starts)
+        return pool(self.backend, self.backbone.forward(tokens), tokens, modes, skip)
+
+    def _limit(self, role: str | None) -> int:
+        own = self.facts.get(f"{role}_length")
+        return min(int(own), self.backbone.max_positions) if own else self.max_length
+
+    def _prompt(self, role: str | None) -> str:
+        if role and role not in _PROMPT_NAMES:
+            raise unknown_name("role", role, _PROMPT_NAMES)
+        if "prompt" in self.facts:
+            return str(self.facts["prompt"])
+        prompts = self.facts.get("prompts", {})
+        if (asked := self.facts.get("prompt_name")) and asked not in prompts:
+            raise unknown_name("prompt_name", asked, prompts)
+        names = (asked, *_PROMPT_NAMES.get(role or "", ()), self.facts.get("default_prompt"))
+        return next((prompts[name] for name in names if name in prompts), "")
+
+    def _prompted(self, texts: Sequence[str], role: str | None) -> list[str]:
+        prompt = self._prompt(role)
+        prompted = [prompt + text for text in texts]
+        return [text.lower() for text in prompted] if self.facts.get("lower_case") else prompted
+
+
+def _shared_start(prompt: Sequence[int], ids: Sequence[int]) -> int:
+    """A prompt's last token may merge with the text's first, as a trailing space does."""
+    return next((n for n, token in enumerate(prompt) if ids[n : n + 1] != [token]), len(prompt))
