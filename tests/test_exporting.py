@@ -51,7 +51,7 @@ def test_a_tagger(trained):
 @pytest.mark.parametrize("decoder", ["greedy", "beam"])
 @pytest.mark.parametrize("model_type", ["pegasus", "bart", "t5", "mt5", "gpt2"])
 def test_a_summariser(model_type, decoder, trained):
-    model, rows = trained("pegasus", model_type, decoder=decoder, min_length=3)
+    model, rows = trained("pegasus", model_type, decoder=decoder, min_length=6)
     folder = nlpkit.export(model.folder, "transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     auto = "AutoModelForCausalLM" if model_type == "gpt2" else "AutoModelForSeq2SeqLM"

@@ -67,10 +67,13 @@ def test_a_special_token_that_a_task_needs_is_added(tiny_bert, backend_name):
     assert task.tokenizer.origins[task.tokenizer.special["mask"]] == [VOCABULARY.index("[MASK]")]
 
 
-def test_a_tokenizer_that_cannot_read_the_data_is_not_the_default(tmp_path):
+def test_the_default_tokenizer_reads_a_language_that_the_backbone_lacks(tmp_path):
     rows, backbone = demo_rows("classify", 60), tiny_for(tmp_path / "english", "t5", [])
-    result = nlpkit.run("classify", rows, backbone=backbone, max_steps=1, out=tmp_path / "run")
-    assert (result.path / "lossless.json").exists()
+    result = nlpkit.run(
+        "classify", rows[1:], rows[:1], backbone=backbone, max_steps=1, out=tmp_path / "run"
+    )
+    tokenizer, text = nlpkit.load(result.path).task.tokenizer, rows[1][0]
+    assert [tokenizer.decode([i]) for i in tokenizer.encode([text])[0]] == list(text)
 
 
 def test_new_characters_and_terms_come_from_the_corpus(tiny_bert, tmp_path):

@@ -28,6 +28,7 @@ START, END, MASK = (VOCABULARY.index(token) for token in ("[CLS]", "[SEP]", "[MA
 SOURCE, TARGET = [10, 11, 30, 12, 44], [20, 7, 21, 50]
 TEXTS = ["公司中标金额5万元，加微信领红包", "我在 New York 上班。Naïve 𠮷 news", "你好好学习 3.5%"]
 ROWS = [("加微信领红包", "加微信"), ("你好", "学习"), ("公司中标", "加微信"), ("天地", "学习")]
+ROWS += [(text * times, "学习") for text in TEXTS for times in (2, 3)]
 
 
 def export_models(root):
@@ -124,6 +125,8 @@ def test_paddlenlp_runs_what_is_exported(oracle, backend_name):
     for name in ("bert", "ernie"):
         found = probabilities(oracle.root / f"run-{name}", backend_name)
         assert found == pytest.approx(oracle.results[f"exported-{name}"], abs=1e-5)
+        tokenizer = PretrainedTokenizer.load(oracle.root / f"run-{name}")
+        assert tokenizer.encode(TEXTS) == oracle.results[f"exported-{name}-ids"]
     for name in ("pegasus", "bart"):
         found = logits(oracle.root / f"run-{name}", make_backend(backend_name))
         np.testing.assert_allclose(found, oracle.results[f"exported-{name}"], atol=1e-4)

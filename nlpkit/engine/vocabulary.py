@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.registry import registry
@@ -19,8 +18,7 @@ logger = logging.getLogger(__name__)
 
 Texts = Callable[[], Iterable[str]]
 
-_SAMPLE_TEXTS = 2000
-_MOST_UNKNOWN = {"states": 0.15, "masking": 0.15, "source-to-target": 0.02, "infilling": 0.02}
+_WRITING = ("source-to-target", "infilling")
 _SHARED_ROLES = ("pad", "start", "end", "mask")
 
 
@@ -50,7 +48,7 @@ def fit_vocabulary(
     source: Source, task: type[Task], recipe: TrainingSettings, texts: Texts
 ) -> Vocabulary:
     base = source.tokenizer()
-    choice = recipe.tokenizer or _default(source, task, base, texts)
+    choice = recipe.tokenizer or _default(source, task)
     roles, size = list(task.special_tokens), len(base)
     if registry().has("tokenizer", choice):
         tokenizer = registry().load("tokenizer", choice).fit(base, texts())
@@ -108,18 +106,12 @@ def check_size(tokenizer: Tokenizer, rows: int) -> None:
         )
 
 
-def _default(source: Source, task: type[Task], base: Tokenizer, texts: Texts) -> str:
+def _default(source: Source, task: type[Task]) -> str:
+    """The backbone's own loses characters, and a task that writes text needs its spaces too."""
     name = task.default_tokenizer(source.family)
-    if name == "pretrained":
-        share = unknown_characters(base, islice(texts(), _SAMPLE_TEXTS))[1]
-        if share > _MOST_UNKNOWN.get(task.needs, 1):
-            logger.info(
-                "The backbone's tokenizer lacks %.0f%% of the training characters, so the "
-                "lossless one is used.",
-                100 * share,
-            )
-            return "lossless"
-    return name
+    if name != "pretrained":
+        return name
+    return "verbatim" if task.needs in _WRITING else "extended"
 
 
 def lender(name: str) -> Source:

@@ -123,9 +123,9 @@ def exported():
         folder = str(root / f"exported-{name}")
         model = library.AutoModelForSequenceClassification.from_pretrained(folder)
         model.eval()
-        results[f"exported-{name}"] = probabilities(
-            model, library.AutoTokenizer.from_pretrained(folder)
-        )
+        tokenizer = library.AutoTokenizer.from_pretrained(folder)
+        results[f"exported-{name}"] = probabilities(model, tokenizer)
+        results[f"exported-{name}-ids"] = [tokenizer(t)["input_ids"][1:-1] for t in case["texts"]]
     for name in ("Pegasus", "Bart"):
         kind = getattr(library, f"{name}ForConditionalGeneration")
         model = kind.from_pretrained(str(root / f"exported-{name.lower()}"))

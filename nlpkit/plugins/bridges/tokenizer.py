@@ -1,5 +1,6 @@
 """A tokenizer of transformers or PaddleNLP, whose interfaces are alike."""
 
+import copy
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -8,7 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.plugins.tokenizers.pipeline import without_unlikely_spaces, wordpiece_spelling
+from nlpkit.plugins.tokenizers.files import wordpiece
+from nlpkit.plugins.tokenizers.pipeline import (
+    PipelineTokenizer,
+    without_unlikely_spaces,
+    wordpiece_spelling,
+)
+from nlpkit.plugins.tokenizers.special import SpecialTokens
 
 _ROLES = {
     "pad": ("pad",),
@@ -46,6 +53,22 @@ class BridgedTokenizer(Tokenizer):
     @property
     def special_ids(self) -> set[int]:
         return self._special_ids
+
+    @property
+    def as_pipeline(self) -> PipelineTokenizer | None:
+        """The same vocabulary on `tokenizers`, which the `extended` tokenizer builds on."""
+        theirs = self._theirs
+        if hasattr(theirs, "backend_tokenizer"):
+            pipeline = copy.deepcopy(theirs.backend_tokenizer)
+        elif hasattr(theirs, "wordpiece_tokenizer"):
+            tokens = theirs.convert_ids_to_tokens(list(range(len(self))))
+            pipeline = wordpiece(
+                {token: i for i, token in enumerate(tokens)}, str(theirs.unk_token)
+            )
+            pipeline.normalizer.lowercase = self.encode(["A"]) == self.encode(["a"])
+        else:
+            return None
+        return PipelineTokenizer(pipeline, SpecialTokens(self.special, self.doubles_separator))
 
     def save(self, folder: Path) -> None:
         self._theirs.save_pretrained(str(folder))

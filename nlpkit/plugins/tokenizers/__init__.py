@@ -6,6 +6,16 @@ from nlpkit.core.hooks import Register, hookimpl
 @hookimpl
 def register_tokenizers(register: Register) -> None:
     register(
+        "extended",
+        f"{__name__}.extended:ExtendedTokenizer",
+        "The backbone's own, with every character that it lacks or folds",
+    )
+    register(
+        "verbatim",
+        f"{__name__}.extended:VerbatimTokenizer",
+        "The same, and it keeps white space, for writing text",
+    )
+    register(
         "lossless",
         f"{__name__}.lossless:LosslessTokenizer",
         "Round-trips any string; by character for Chinese backbones",

@@ -8,32 +8,44 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.helpers.json_files import optional_json
+from nlpkit.plugins.tokenizers.special import read_options
 
 ERNIE_TINY_PIECES = "spm_cased_simp_sampled.model"
 _FILES = "tokenizer.json, vocab.txt, spiece.model, or vocab.json with merges.txt"
 
 
 def read_pipeline(folder: Path) -> Any:
+    options = read_options(folder)
     try:
-        pipeline = _read(folder)
+        pipeline = _read(folder, options)
     except NlpkitError:
         raise
     except Exception as error:  # tokenizers raises bare Exceptions
         raise NlpkitError(f"Can't read the tokenizer in {folder}: {error}") from error
     if isinstance(normalizer := pipeline.normalizer, normalizers.BertNormalizer):
-        options = optional_json(folder / "tokenizer_config.json")
         normalizer.lowercase = options.get("do_lower_case", normalizer.lowercase)
         normalizer.strip_accents = options.get("strip_accents", normalizer.strip_accents)
         splits = options.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
         normalizer.handle_chinese_chars = splits
+    if isinstance(first := pipeline.pre_tokenizer, pre_tokenizers.ByteLevel):
+        first.add_prefix_space = bool(options.get("add_prefix_space", first.add_prefix_space))
+    pipeline.no_padding()
+    pipeline.no_truncation()
     return pipeline
 
 
-def _read(folder: Path) -> Any:
+def _read(folder: Path, options: dict[str, Any]) -> Any:
     if (folder / "tokenizer.json").exists():
         return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     if (folder / "vocab.txt").exists():
-        pipeline = wordpiece(read_vocabulary(folder / "vocab.txt"))
+        vocabulary, unknown = read_vocabulary(folder / "vocab.txt"), options.get("unk_token")
+        unknown = unknown if unknown in vocabulary else "[UNK]"
+        if unknown not in vocabulary:
+            raise NlpkitError(
+                f"{folder / 'vocab.txt'} has no [UNK]. Name its unknown token as unk_token, in "
+                "tokenizer_config.json."
+            )
+        pipeline = wordpiece(vocabulary, unknown)
     elif (folder / "merges.txt").exists():
         pipeline = tokenizers.Tokenizer(
             models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
@@ -44,11 +56,14 @@ def _read(folder: Path) -> Any:
         pipeline = sentencepiece(found[0], optional_json(folder / "config.json").get("model_type"))
     else:
         raise NlpkitError(f"{folder} has no tokenizer. It needs {_FILES}.")
-    added = optional_json(folder / "added_tokens.json")
-    for token in sorted(added, key=added.get):
-        pipeline.add_tokens([token])
-        if pipeline.token_to_id(token) != added[token]:
-            raise NlpkitError(f"{folder / 'added_tokens.json'} doesn't follow on the vocabulary.")
+    added = {
+        i: {"content": text} for text, i in optional_json(folder / "added_tokens.json").items()
+    }
+    added |= {int(i): token for i, token in options.get("added_tokens_decoder", {}).items()}
+    for token_id, token in sorted(added.items()):
+        pipeline.add_tokens([tokenizers.AddedToken(**token)])
+        if pipeline.token_to_id(token["content"]) != token_id:
+            raise NlpkitError(f"The added tokens in {folder} don't follow on its vocabulary.")
     return pipeline
 
 

@@ -1,6 +1,7 @@
 """A tokenizer that a `tokenizers` pipeline runs: WordPiece, SentencePiece or BPE."""
 
 import json
+import logging
 import re
 import string
 import unicodedata
@@ -13,20 +14,18 @@ import tokenizers
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.helpers.text import IDEOGRAPH
+from nlpkit.plugins.tokenizers.byte_level import as_bytes, as_text, byte_steps
 from nlpkit.plugins.tokenizers.files import read_pipeline
+from nlpkit.plugins.tokenizers.special import (
+    USUAL_SPELLINGS,
+    SpecialTokens,
+    marked_ids,
+    read_special_tokens,
+    usual_special_tokens,
+)
 
-# The first spelling that a vocabulary has counts, and the first of all is the one that is added.
-_SPECIAL_SPELLINGS = {
-    "pad": ("[PAD]", "<pad>"),
-    "unk": ("[UNK]", "<unk>"),
-    "start": ("[CLS]", "<s>"),
-    "end": ("[SEP]", "</s>", "<|endoftext|>"),
-    "mask": ("[MASK]", "<mask>", "<mask_2>", "<extra_id_0>", "▁<extra_id_0>"),
-    "gap": ("<mask_1>",),
-    "query": ("[ATTN]",),
-    "noise": ("[NOISE]",),
-}
-_PEGASUS_SPELLINGS = _SPECIAL_SPELLINGS | {"end": ("</s>",), "mask": ("<mask_2>",)}
+logger = logging.getLogger(__name__)
+
 # A log-probability above that of any two pieces together.
 _ADDED_PIECE_SCORE = -4.0
 _PEER_ROLES = {"pad": "pad", "unk": "unk", "cls": "start", "sep": "end", "mask": "mask"}
@@ -60,7 +59,7 @@ def wordpiece_spelling(token: str, has_words: bool) -> str:
     if any(map(stands_alone, token.removeprefix("##"))):
         is_word = has_words and IDEOGRAPH.search(token) and not token.startswith("##")
         return token if len(token) == 1 or is_word else ""
-    return token[2:] if token.startswith("##") else f" {token}" if token else ""
+    return token[2:] if token.startswith("##") else f" {token}" if token.strip() else token
 
 
 def without_unlikely_spaces(text: str) -> str:
@@ -71,32 +70,26 @@ class PipelineTokenizer(Tokenizer):
     has_words = False
     """Whether a WordPiece entry may be a whole Chinese word."""
 
-    def __init__(self, pipeline: Any) -> None:
+    def __init__(self, pipeline: Any, special: SpecialTokens | None = None) -> None:
+        special = special or usual_special_tokens(pipeline)
+        self.special, self.doubles_separator = dict(special.ids), special.doubles_separator
+        self._use(pipeline)
+
+    def _use(self, pipeline: Any) -> None:
         self.pipeline = pipeline
         pipeline.no_padding()
         pipeline.no_truncation()
         pipeline.encode_special_tokens = True
-        self._find_special_tokens()
-
-    def _find_special_tokens(self) -> None:
-        find = self.pipeline.token_to_id
-        is_pegasus = find("<mask_1>") is not None
-        self.special = {
-            role: next(token_id for token_id in map(find, spellings) if token_id is not None)
-            for role, spellings in (
-                _PEGASUS_SPELLINGS if is_pegasus else _SPECIAL_SPELLINGS
-            ).items()
-            if any(find(spelling) is not None for spelling in spellings)
-        }
-        added = self.pipeline.get_added_tokens_decoder()
-        marked = {token_id for token_id, token in added.items() if token.special}
-        self._special_ids = marked | set(self.special.values())
-        if is_pegasus and self.special.get("start") not in marked:
-            self.special.pop("start", None)  # Randeng's [CLS] is left over from BERT's vocabulary
-        self.doubles_separator = "start" in self.special and self.special["start"] == find("<s>")
+        self._special_ids = marked_ids(pipeline) | set(self.special.values())
         # A Unigram model holds special tokens as pieces too, and would match them in text.
         self._structural_ids = self._special_ids - {self.special.get("unk")}
-        self._size = max(self.pipeline.get_vocab().values()) + 1
+        self._size = max(pipeline.get_vocab().values()) + 1
+        self.is_extended = self.is_wordpiece and bool(byte_steps(pipeline))
+        """Whether it is a WordPiece over bytes, as the `extended` tokenizer makes."""
+
+    @property
+    def special_tokens(self) -> SpecialTokens:
+        return SpecialTokens(self.special, self.doubles_separator)
 
     @property
     def special_ids(self) -> set[int]:
@@ -104,10 +97,12 @@ class PipelineTokenizer(Tokenizer):
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(read_pipeline(folder))
+        pipeline = read_pipeline(folder)
+        return cls(pipeline, read_special_tokens(folder, pipeline))
 
     def save(self, folder: Path) -> None:
         self.pipeline.save(str(folder / "tokenizer.json"))
+        self.special_tokens.save(folder)
 
     def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
         if self._takes_pieces:
@@ -117,9 +112,10 @@ class PipelineTokenizer(Tokenizer):
         self.pipeline.add_tokens(
             [tokenizers.AddedToken(t, single_word=_is_latin(t)) for t in tokens]
         )
-        names = [_SPECIAL_SPELLINGS[role][0] for role in roles]
-        self.pipeline.add_special_tokens(names)
-        self._find_special_tokens()
+        names = {role: USUAL_SPELLINGS[role][0] for role in roles}
+        self.pipeline.add_special_tokens(list(names.values()))
+        self.special |= {role: self.pipeline.token_to_id(name) for role, name in names.items()}
+        self._use(self.pipeline)
 
     @property
     def _takes_pieces(self) -> bool:
@@ -134,8 +130,7 @@ class PipelineTokenizer(Tokenizer):
             ["▁" * _is_latin(token) + normalise(token).strip("▁ "), _ADDED_PIECE_SCORE]
             for token in tokens
         ]
-        self.pipeline = tokenizers.Tokenizer.from_str(json.dumps(described))
-        self.pipeline.encode_special_tokens = True
+        self._use(tokenizers.Tokenizer.from_str(json.dumps(described)))
 
     def __len__(self) -> int:
         return int(self._size)
@@ -145,8 +140,18 @@ class PipelineTokenizer(Tokenizer):
         return isinstance(self.pipeline.model, tokenizers.models.WordPiece)
 
     def vocabulary(self) -> dict[str, int]:
-        """Tokens in the order of their ids."""
-        return dict(sorted(self.pipeline.get_vocab().items(), key=lambda item: item[1]))
+        """Tokens in the order of their ids. Part of a character gets a name in brackets."""
+        tokens = sorted(self.pipeline.get_vocab().items(), key=lambda item: item[1])
+        if not self.is_extended:
+            return dict(tokens)
+        added = self.pipeline.get_added_tokens_decoder()
+        return {token if i in added else as_text(token) or f"[byte{i}]": i for token, i in tokens}
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self.pipeline.token_to_id(
+            as_bytes(token) if self.is_extended else token
+        )
+        return found
 
     def spellings(self) -> list[str]:
         spellings = [""] * len(self)
@@ -189,7 +194,8 @@ class PipelineTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         text = str(self.pipeline.decode([i for i in ids if i not in self._special_ids]))
-        return without_unlikely_spaces(text) if self.is_wordpiece else text
+        keeps_spaces = self.is_extended and self.pipeline.normalizer is None
+        return without_unlikely_spaces(text) if self.is_wordpiece and not keeps_spaces else text
 
     def export(self, folder: Path, peer: str, closes: bool = True) -> None:
         names = {role: self.pipeline.id_to_token(i) for role, i in self.special.items()}
@@ -211,7 +217,9 @@ class PipelineTokenizer(Tokenizer):
         elif self.is_wordpiece:
             own = pipeline.get_vocab_size(with_added_tokens=False)
             added = {
-                t: i for t, i in self.vocabulary().items() if pipeline.model.id_to_token(i) is None
+                token.content: i
+                for i, token in pipeline.get_added_tokens_decoder().items()
+                if pipeline.model.id_to_token(i) is None
             }
             self._write_vocabulary(folder, max(own, len(self) - len(added)), {})
             (folder / "added_tokens.json").write_text(json.dumps(added))
@@ -222,6 +230,15 @@ class PipelineTokenizer(Tokenizer):
         (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2))
 
     def _write_vocabulary(self, folder: Path, count: int, renames: dict[str, str]) -> None:
-        tokens = (self.pipeline.id_to_token(i) or f"[repeated{i}]" for i in range(count))
+        if self.is_extended:
+            logger.warning(
+                "A vocab.txt can't hold bytes. The exported model reads a word as unknown if "
+                "it has a character that is in neither the backbone nor the training data."
+            )
+        # A line of white space would be stripped, or split, by whatever reads the file.
+        named = {
+            i: token for token, i in self.vocabulary().items() if token.strip(string.whitespace)
+        }
+        tokens = (named.get(i, f"[repeated{i}]") for i in range(count))
         lines = "".join(f"{renames.get(token, token)}\n" for token in tokens)
         (folder / "vocab.txt").write_text(lines, "utf-8")

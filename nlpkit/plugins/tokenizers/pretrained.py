@@ -26,9 +26,7 @@ class PretrainedTokenizer(PipelineTokenizer):
             is_pegasus = "pegasus" in f"{config.get('model_type')} {named.lower()}"
             if is_pegasus or not (config or named):
                 vocabulary = read_vocabulary(folder / "vocab.txt")
-                if vocabulary.keys() >= randeng.RENAMED.keys() and (
-                    is_pegasus or _has_chinese_words(vocabulary)
-                ):
+                if randeng.suits(vocabulary) and (is_pegasus or _has_chinese_words(vocabulary)):
                     return randeng.RandengTokenizer.renaming(vocabulary)
         return super().load(folder)
 

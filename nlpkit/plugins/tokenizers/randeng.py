@@ -1,13 +1,14 @@
 """Randeng-Pegasus's tokenizer: jieba's words where the vocabulary has them, else WordPiece."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Self
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.helpers.text import lowered
+from nlpkit.helpers.text import IDEOGRAPH, lowered
 from nlpkit.plugins.tokenizers.files import wordpiece
 from nlpkit.plugins.tokenizers.pipeline import PipelineTokenizer
 from nlpkit.plugins.tokenizers.segmenter import words
@@ -24,6 +25,11 @@ RENAMED = {
 }
 
 
+def suits(vocabulary: Container[str]) -> bool:
+    """Fengshen's tokenizer saves a vocabulary with its special tokens already renamed."""
+    return all(old in vocabulary or new in vocabulary for old, new in RENAMED.items())
+
+
 class RandengTokenizer(PipelineTokenizer):
     has_words = True
 
@@ -31,7 +37,7 @@ class RandengTokenizer(PipelineTokenizer):
     def fit(cls, base: Tokenizer, texts: Iterable[str]) -> Tokenizer:
         if isinstance(base, cls):
             return base
-        if not isinstance(base, PipelineTokenizer) or RENAMED.keys() - base.vocabulary().keys():
+        if not isinstance(base, PipelineTokenizer) or not suits(base.vocabulary()):
             raise NlpkitError(
                 f"The randeng tokenizer needs a vocab.txt with {', '.join(RENAMED)}. "
                 "For jieba's words on any backbone, use --tokenizer jieba."
@@ -40,7 +46,8 @@ class RandengTokenizer(PipelineTokenizer):
 
     @classmethod
     def renaming(cls, vocabulary: dict[str, int]) -> Self:
-        renamed = {RENAMED.get(token, token): i for token, i in vocabulary.items()}
+        renames = {old: new for old, new in RENAMED.items() if new not in vocabulary}
+        renamed = {renames.get(token, token): i for token, i in vocabulary.items()}
         return cls(wordpiece(renamed, unknown="<unk>"))
 
     def save(self, folder: Path) -> None:
@@ -65,8 +72,17 @@ class RandengTokenizer(PipelineTokenizer):
         return offsets
 
     def _words(self, text: str) -> list[str]:
+        if not self.is_extended:
+            return self._segmented(lowered(text))
+        # The pipeline must see what lies between Chinese words whole, to keep its spaces.
+        runs = groupby(self._segmented(text), lambda word: all(map(IDEOGRAPH.match, word)))
+        return [
+            part for is_chinese, run in runs for part in (run if is_chinese else ["".join(run)])
+        ]
+
+    def _segmented(self, text: str) -> list[str]:
         """A user's own tokens stay whole, wherever jieba would cut."""
-        added, text = self.pipeline.get_added_tokens_decoder(), lowered(text)
+        added = self.pipeline.get_added_tokens_decoder()
         if all(token.special for token in added.values()):
             return words(text)
         parts, start = [], 0
@@ -77,8 +93,9 @@ class RandengTokenizer(PipelineTokenizer):
         return parts + words(text[start:])
 
     def _whole(self, word: str) -> int | None:
-        token_id = self.pipeline.token_to_id(word)
-        return None if token_id in self.special_ids else token_id
+        token_id = self.token_id(word)
+        is_text = not self.is_extended or IDEOGRAPH.match(word)
+        return token_id if is_text and token_id not in self.special_ids else None
 
     def export(self, folder: Path, peer: str, closes: bool = True) -> None:
         """Randeng's own vocab.txt, for PaddleNLP's PegasusChineseTokenizer or Fengshen's."""

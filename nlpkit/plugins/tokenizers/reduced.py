@@ -25,7 +25,8 @@ class ReducedTokenizer(PipelineTokenizer):
             if len(token) == 1 or not any(map(stands_alone, token.removeprefix("##")))
         ]
         pipeline = wordpiece({token: n for n, token in enumerate(kept)})
-        pipeline.normalizer = base.pipeline.normalizer
+        if not base.is_extended:
+            pipeline.normalizer = base.pipeline.normalizer
         reduced = cls(pipeline)
         reduced.origins = [[old_ids[token]] for token in kept]
         return reduced

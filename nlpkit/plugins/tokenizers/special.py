@@ -1,0 +1,109 @@
+"""Which tokens of a vocabulary are special, and how they frame a text."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from nlpkit.helpers.json_files import optional_json, read_json
+
+FILE = "special_tokens.json"
+# What transformers' tokenizer classes assume where a model's files name no token. The first
+# spelling that a vocabulary has counts, and the first of all is the one that nlpkit adds.
+USUAL_SPELLINGS = {
+    "pad": ("[PAD]", "<pad>"),
+    "unk": ("[UNK]", "<unk>"),
+    "start": ("[CLS]", "<s>"),
+    "end": ("[SEP]", "</s>", "<|endoftext|>"),
+    "mask": ("[MASK]", "<mask>", "<mask_2>", "<extra_id_0>", "▁<extra_id_0>"),
+    "gap": ("<mask_1>",),
+    "query": ("[ATTN]",),
+    "noise": ("[NOISE]",),
+}
+_PEGASUS_SPELLINGS = USUAL_SPELLINGS | {"end": ("</s>",), "mask": ("<mask_2>",)}
+_NAMES = {
+    "pad": ("pad_token",),
+    "unk": ("unk_token",),
+    "start": ("cls_token", "bos_token"),
+    "end": ("sep_token", "eos_token"),
+    "mask": ("mask_token",),
+}
+_CLASSES_WITHOUT_START = ("t5", "mt5", "pegasus", "gpt2")
+
+
+@dataclass
+class SpecialTokens:
+    ids: dict[str, int]
+    """By role."""
+    doubles_separator: bool = False
+
+    def save(self, folder: Path) -> None:
+        (folder / FILE).write_text(json.dumps(asdict(self)) + "\n")
+
+
+def read_special_tokens(folder: Path, pipeline: Any) -> SpecialTokens:
+    if (folder / FILE).exists():
+        return SpecialTokens(**read_json(folder / FILE))
+    ids = (usual := usual_special_tokens(pipeline)).ids
+    if (folder / "run.json").exists():  # a run without that file was trained with the usual ones
+        return usual
+
+    options, config = read_options(folder), optional_json(folder / "config.json")
+    is_wordpiece = isinstance(pipeline.model, tokenizers.models.WordPiece)
+    family = (options.get("tokenizer_class") or config.get("model_type") or "").lower()
+    for role, keys in _NAMES.items():
+        named = (pipeline.token_to_id(options[key]) for key in keys if options.get(key))
+        ids |= next(({role: found} for found in named if found is not None), {})
+    if not is_wordpiece:  # BERT configs often carry an eos_token_id that means nothing
+        end = (config | optional_json(folder / "generation_config.json")).get("eos_token_id")
+        end = end[0] if isinstance(end, list) and end else end
+        if isinstance(end, int) and 0 <= end < pipeline.get_vocab_size():
+            ids["end"] = end
+
+    before, between, after = _template(pipeline)
+    ids |= {"start": before[0]} if before else {}
+    ids |= {"end": after[-1]} if after else {}
+    has_none = after or (family.startswith(_CLASSES_WITHOUT_START) and not is_wordpiece)
+    if has_none and not (before or options.get("add_bos_token")):
+        ids.pop("start", None)
+    doubles = len(between) > 1 if after else usual.doubles_separator and "start" in ids
+    return SpecialTokens(ids, doubles)
+
+
+def read_options(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json and special_tokens_map.json, with each token as its text."""
+    options = optional_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in options:  # which transformers writes in place of the map
+        options |= optional_json(folder / "special_tokens_map.json")
+    return {
+        key: value.get("content") if key.endswith("_token") and isinstance(value, dict) else value
+        for key, value in options.items()
+    }
+
+
+def usual_special_tokens(pipeline: Any) -> SpecialTokens:
+    find = pipeline.token_to_id
+    is_pegasus = find("<mask_1>") is not None
+    ids: dict[str, int] = {}
+    for role, spellings in (_PEGASUS_SPELLINGS if is_pegasus else USUAL_SPELLINGS).items():
+        ids |= next(({role: found} for found in map(find, spellings) if found is not None), {})
+    if is_pegasus and ids.get("start") not in marked_ids(pipeline):
+        ids.pop("start", None)  # Randeng's [CLS] is left over from BERT's vocabulary
+    return SpecialTokens(ids, "start" in ids and ids["start"] == find("<s>"))
+
+
+def marked_ids(pipeline: Any) -> set[int]:
+    return {i for i, token in pipeline.get_added_tokens_decoder().items() if token.special}
+
+
+def _template(pipeline: Any) -> tuple[list[int], list[int], list[int]]:
+    """The ids that the pipeline puts before, between and after a pair of texts."""
+    single, pair = pipeline.encode("a"), pipeline.encode("a", "a")
+    if 0 not in single.special_tokens_mask:
+        return [], [], []
+    before = single.ids[: single.special_tokens_mask.index(0)]
+    after = single.ids[len(before) + single.special_tokens_mask.count(0) :]
+    added = [i for i, is_added in zip(pair.ids, pair.special_tokens_mask, strict=True) if is_added]
+    return before, added[len(before) : len(added) - len(after)], after
