@@ -48,9 +48,7 @@ FILES = {
     "gaps.csv": sheet([[], HEADER, NUMBERED[0], ["", "", ""], *NUMBERED[1:], []]),
     "swapped.csv": sheet([[" Restored", "note", "DISGUISED "], *([t, "x", s] for s, t in ROWS)]),
     "other-names.csv": sheet([["编号", "伪装短信", "还原短信"], *NUMBERED]),
-    "other-names-no-id.csv": sheet([["before", "after"], *ROWS]),
     "trailing-separator.csv": sheet([[*row, ""] for row in NUMBERED]),
-    "chinese-names-no-id.csv": sheet([["伪装短信", "还原短信"], *ROWS]),
     "chinese-names.txt": sheet([["原文", "还原"], *ROWS]),
     "commas-no-header.txt": sheet(ROWS),
     "title-no-header.csv": sheet([["三月的短信", "", ""], ["", "", ""], *NUMBERED]),
@@ -59,10 +57,6 @@ FILES = {
     "float-ids.csv": sheet([[f"{n}.0", *row] for n, *row in NUMBERED]),
     "joined.csv": "".join("\ufeff" + sheet([["source ", "target "], row]) for row in ROWS),
     "joined.jsonl": "".join(f"\ufeff{json.dumps(row)}\n" for row in ROWS),
-    "long-names.csv": sheet([["记录在系统里的流水号", *LONG_NAMES], *NUMBERED]),
-    "long-names-pandas.csv": sheet([["", *LONG_NAMES], *NUMBERED]),
-    "one-long-name.csv": sheet([["source", "What it says, once it is mended?"], *ROWS]),
-    "snake-names.csv": sheet([["sms_body_as_it_was_received", "sms_body_after_mending"], *ROWS]),
     "json.txt": json.dumps(ROWS, indent=2),
     "array.json": json.dumps(ROWS, indent=2),
     "lines.json": "\n".join(json.dumps({"target": t, "source": s}) for s, t in ROWS),
@@ -73,6 +67,27 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_people_save_them(name, tmp_path):
     assert labelled_rows(save(tmp_path, name, FILES[name]), UnilmSms) == ROWS
+
+
+UNKNOWN_HEADERS = {
+    "other-names-no-id.csv": sheet([["before", "after"], *ROWS]),
+    "chinese-names-no-id.csv": sheet([["伪装短信", "还原短信"], *ROWS]),
+    "long-names.csv": sheet([["记录在系统里的流水号", *LONG_NAMES], *NUMBERED]),
+    "long-names-pandas.csv": sheet([["", *LONG_NAMES], *NUMBERED]),
+    "one-long-name.csv": sheet([["source", "What it says, once it is mended?"], *ROWS]),
+    "snake-names.csv": sheet([["sms_body_as_it_was_received", "sms_body_after_mending"], *ROWS]),
+    "default-names.csv": sheet([["0", "1"], *ROWS]),
+    "pandas.csv": sheet([["", "甲方", "乙方"], *NUMBERED]),
+    "title.csv": sheet([["三月的短信"], ["before", "after"], *ROWS]),
+}
+
+
+@pytest.mark.parametrize("name", UNKNOWN_HEADERS)
+def test_an_unknown_header_is_a_question_that_a_flag_answers(name, tmp_path):
+    path = save(tmp_path, name, UNKNOWN_HEADERS[name])
+    with pytest.raises(NlpkitError, match="Pass --header or --no-header"):
+        labelled_rows(path, UnilmSms, skip_bad=True)
+    assert labelled_rows(path, UnilmSms, header=True) == ROWS
 
 
 cells = st.text('好天a1 ,;"\n\u2028', min_size=1, max_size=8).filter(str.strip)
@@ -131,26 +146,30 @@ def test_faults_are_named(name, content, message, tmp_path):
 def test_columns_by_name_or_number(tmp_path):
     path = save(tmp_path, "a.csv", "x,Long Text,z\n甲,乙,丙\n")
     assert labelled_rows(path, UnilmSms, "z,long text") == [("丙", "乙")]
-    assert labelled_rows(path, UnilmSms, [2, 1]) == [("乙", "甲")]
+    assert labelled_rows(path, UnilmSms, [2, 1], header=True) == [("乙", "甲")]
     with pytest.raises(NlpkitError, match="2: 'Long Text'"):
         labelled_rows(path, UnilmSms, "x,4")
 
 
-def test_a_doubtful_header_is_settled_by_naming_it_or_skipped_when_asked(tmp_path):
+def test_a_doubtful_header_is_settled_by_naming_it(tmp_path):
     path = save(tmp_path, "a.csv", sheet([LONG_NAMES, *ROWS]))
     assert labelled_rows(path, UnilmSms, LONG_NAMES) == ROWS
-    dataset = labelled_dataset(path, UnilmSms, skip_bad=True)
-    assert (list(dataset.rows(UnilmSms)), dataset.skipped) == (ROWS, 1)
+    assert labelled_rows(path, UnilmSms, header=False) == [tuple(LONG_NAMES), *ROWS]
 
 
 def test_a_long_header_above_labels_or_scores(tmp_path):
     rows = [(f"第{n}条", "好差"[n % 2]) for n in range(8)]
     header = ["顾客在下单之后留下的话", "逐条判断之后给出的情感类别"]
-    assert labelled_rows(save(tmp_path, "a.csv", sheet([header, *rows])), Classify) == rows
+    path = save(tmp_path, "a.csv", sheet([header, *rows]))
+    with pytest.raises(NlpkitError, match="--header"):
+        labelled_rows(path, Classify)
+    assert labelled_rows(path, Classify, header=True) == rows
     rows = [(f"甲{n}", f"乙{n}", f"{n}.5") for n in range(4)]
     header = ["What was asked at first", "What was asked later on", "How alike (0 to 5)"]
     path = save(tmp_path, "a.csv", sheet([header, *rows]))
-    assert labelled_rows(path, SentenceTransformer) == rows
+    with pytest.raises(NlpkitError, match="--header"):
+        labelled_rows(path, SentenceTransformer)
+    assert labelled_rows(path, SentenceTransformer, header=True) == rows
 
 
 @pytest.mark.parametrize("gap", ["", "n/a", "１"])
@@ -311,11 +330,6 @@ def test_a_file_that_lacks_a_column_is_not_told_to_choose_one(tmp_path):
 def test_a_review_is_the_text_whatever_stands_before_it(tmp_path):
     path = save(tmp_path, "a.csv", "cat,label,review\n书籍,1,好看\n水果,0,太酸\n")
     assert labelled_rows(path, Classify) == [("好看", "1"), ("太酸", "0")]
-
-
-def test_a_guessed_header_is_shown_by_its_names(tmp_path, caplog):
-    labelled_rows(save(tmp_path, "a.csv", sheet([["", "before", "after"], *NUMBERED])), UnilmSms)
-    assert "'before, after' is taken as the header" in caplog.text
 
 
 def test_score_finds_the_references_or_says_how_to_name_them(tmp_path):

@@ -14,6 +14,7 @@ from nlpkit.cli.shared import (
     part_options,
     print_json,
     reading_from,
+    reading_options,
     reporting,
     set_option,
     settings_from,
@@ -126,6 +127,7 @@ def evaluate(
 @click.option("--predictions", required=True, metavar="FILE", help="Lines, or predict's output.")
 @click.option("--references", required=True, metavar="FILE", help="Lines, or a table.")
 @click.option("--columns", metavar="A,B", help="The predictions' column, then the references'.")
+@reading_options
 @set_option
 @reporting
 def score(

@@ -62,7 +62,12 @@ machine_options = _options(
     click.option("--precision", metavar="auto|fp32|bf16|fp16|int8"),
     set_option,
 )
-model_options = _options(columns_option, machine_options)
+reading_options = _options(
+    click.option("--encoding", metavar="NAME", help="Default: UTF-8, GB18030 or UTF-16."),
+    click.option("--header/--no-header", default=None, help="Whether the first row names columns."),
+    click.option("--sheet", metavar="NAME", help="The sheet to read, of a workbook with several."),
+)
+model_options = _options(columns_option, reading_options, machine_options)
 training_options = _options(
     click.option("--train", metavar="FILE", help="A file, a folder, or - for standard input."),
     click.option("--dev", metavar="FILE", help="Picks the best checkpoint. Default: split off."),
@@ -113,6 +118,8 @@ def reporting(command: Command) -> Command:
 
         terminal.show_messages(quiet=place().rank > 0)
         try:
+            if sys.stdout is None:
+                raise NlpkitError("Standard output is closed. To discard it, add >/dev/null.")
             with Signals():
                 command(**arguments)
         except KeyboardInterrupt as stopped:
@@ -123,7 +130,8 @@ def reporting(command: Command) -> Command:
         except Exception as error:
             if debug or click.get_current_context().find_root().params["debug"]:
                 raise
-            expected = isinstance(error, NlpkitError)
+            # An OSError is the machine's doing, such as a full disk, and says what is wrong.
+            expected = isinstance(error, NlpkitError | OSError)
             message = error if expected else f"{error!r}. Add --debug to see where."
             terminal.err.quiet = False
             terminal.err.print(f"Error: {message}", style="red")
@@ -176,7 +184,7 @@ def settings_from(pairs: tuple[str, ...], flags: dict[str, Any]) -> dict[str, An
         key = key.strip().replace("-", "_")
         if key in _NOT_SETTINGS:
             raise NlpkitError(f"Unknown setting '{key}'.")
-        settings[key] = value.strip()
+        settings[key] = value
     if flags.get("metric"):
         flags["metric"] = ",".join(flags["metric"])
     return settings | {key: value for key, value in flags.items() if value not in (None, ())}
@@ -190,5 +198,11 @@ def echo(text: str) -> None:
     """Of several processes, only the first prints."""
     from nlpkit.engine.processes import place
 
-    if not place().rank:
+    if place().rank:
+        return
+    try:
         click.echo(text, nl=False)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise NlpkitError(f"Can't write to standard output: {error.strerror}.") from error

@@ -1,26 +1,26 @@
 """The rows of Excel workbooks and Parquet files."""
 
 import datetime
-import logging
 import re
 import warnings
 import zipfile
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine import limits
 from nlpkit.engine.data_file import DataFile
 
-logger = logging.getLogger(__name__)
+Cell: TypeAlias = tuple[int, str, float | None]
+"""A column's number, the text that the cell shows, and its value if that is a number or truth."""
 
 _ROWS_AT_ONCE = 1024
 _ESCAPES = re.compile("(?:_x[0-9A-F]{4}_)+")
 
 
-def workbook_rows(file: DataFile) -> Iterator[tuple[int, list[str]]]:
-    """The first visible sheet that has anything, with cells as the text that they show."""
+def workbook_rows(file: DataFile) -> Iterator[tuple[int, list[Cell]]]:
+    """The filled cells of each row of the chosen sheet, or of the only one that has any."""
     import openpyxl  # slow to import
 
     with file.bytes() as raw, warnings.catch_warnings():
@@ -32,17 +32,25 @@ def workbook_rows(file: DataFile) -> Iterator[tuple[int, list[str]]]:
                     f"{file.name} unpacks to over {limits.WORKBOOK_BYTES:,} bytes. Save it as CSV."
                 )
             book = openpyxl.load_workbook(raw, read_only=True)
-            visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-            sheets = [sheet for sheet in visible if any(_texts(_rows(sheet)))]
-            if sheets[1:]:
-                logger.warning(
-                    "%s has several sheets. Only %r is read. To read another, put it first.",
-                    file.name,
-                    sheets[0].title,
-                )
-            yield from _texts(_with_results(file, sheets[0])) if sheets else ()
+            if sheet := _chosen_sheet(file, book):
+                yield from _filled(_with_results(file, sheet))
         except (zipfile.BadZipFile, LookupError, ValueError, SyntaxError, TypeError) as error:
             raise NlpkitError(f"Can't read {file.name} as an Excel workbook: {error}.") from error
+
+
+def _chosen_sheet(file: DataFile, book: Any) -> Any:
+    if file.sheet is not None:
+        sheets = {sheet.title: sheet for sheet in book.worksheets}
+        if str(file.sheet) not in sheets:
+            names = ", ".join(map(repr, sheets))
+            raise NlpkitError(f"{file.name} has no sheet {file.sheet!r}. --sheet takes {names}.")
+        return sheets[str(file.sheet)]
+    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    filled = [sheet for sheet in visible if any(_filled(_rows(sheet)))]
+    if filled[1:]:
+        names = ", ".join(repr(sheet.title) for sheet in filled)
+        raise NlpkitError(f"{file.name} has several sheets: {names}. Choose one with --sheet NAME.")
+    return filled[0] if filled else None
 
 
 def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
@@ -77,13 +85,17 @@ def _results(file: DataFile, title: str) -> Generator[tuple[int, Any, tuple[Any,
         yield from ((n, row, (None, 0) if is_stale else (None,)) for n, row in _rows(sheet))
 
 
-def _texts(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, list[str]]]:
+def _filled(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, list[Cell]]]:
     for n, row in rows:
-        cells = list(map(_shown, row))
-        while cells and not cells[-1]:
-            cells.pop()
-        if any(map(str.strip, cells)):
+        texts = ((cell, _shown(cell)) for cell in row if cell.value is not None)
+        cells = [(cell.column, text, _number(cell.value, text)) for cell, text in texts if text]
+        if any(text.strip() for _, text, _ in cells):
             yield n, cells
+
+
+def _number(value: Any, shown: str) -> float | None:
+    """A zero-padded number is a code, and stays text so that it keeps its zeros."""
+    return value if isinstance(value, int | float) and not re.match("-?0[0-9]", shown) else None
 
 
 def _shown(cell: Any) -> str:
@@ -97,7 +109,7 @@ def _shown(cell: Any) -> str:
         return str(int(value)).zfill(len(zero_padded[0]) if zero_padded else 0)
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
-    return "" if value is None else str(value)
+    return str(value)
 
 
 def _unescaped(match: re.Match[str]) -> str:

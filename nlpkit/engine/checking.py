@@ -11,7 +11,7 @@ from nlpkit.engine import findings
 from nlpkit.engine.data import Data
 from nlpkit.engine.headers import ColumnChoice
 from nlpkit.engine.loading import choose_backend, prepare_task
-from nlpkit.engine.plans import merge_settings
+from nlpkit.engine.plans import merge_settings, take_reading
 from nlpkit.engine.settings import (
     MachineSettings,
     TrainingSettings,
@@ -42,6 +42,7 @@ def check(
     train, dev, test, columns, _ = (given.pop(key, None) for key in (*named, "out"))
     if train is None:
         raise NlpkitError("Give the data to check with --train FILE.")
+    reading = take_reading(given)
     values = registry().task_defaults(task) | given
     choices, recipe = choose(task, values), pick(TrainingSettings, values)
     machine, kind = pick(MachineSettings, values), choices.task
@@ -50,7 +51,7 @@ def check(
         parts.append(choose_backend(machine).Settings())
     refuse_unknown(given, parts, training=True)
 
-    rows, datasets = read_parts(kind, train, dev, test, columns, recipe.skip_bad_rows)
+    rows, datasets = read_parts(kind, train, dev, test, columns, recipe.skip_bad_rows, **reading)
     report: dict[str, Any] = {}
     for name, own in rows.items():
         report[name] = {"rows": len(own), **datasets[name].describe(), **findings.tally(kind, own)}
@@ -73,7 +74,7 @@ def check(
         source = Source(recipe.backbone)
         backend = choose_backend(machine, source)("cpu", "fp32")
     except NlpkitError as error:
-        notes.append(f"Tokens were not counted. {error}")
+        notes.append(f"Tokens were not counted, and the task has not checked the labels. {error}")
     else:
         source.require(task)
         # One random layer is enough to lay the examples out as a run would.
@@ -89,6 +90,8 @@ def check(
                 lacking = findings.unknown(own_tokenizer, row_texts(kind, own))
                 report[name]["unknown_to_backbone"] = lacking
         if not isinstance(built, PretrainingTask):
+            for name in sorted(rows.keys() - {"train"}):  # a task refuses rows that it can't score
+                built.questions(kind.expand(list(rows[name]), choices.task_settings))
             report["train"] |= _token_counts(built, expanded)
             if cut := report["train"]["cut"]:
                 notes.append(f"{cut} training examples are too long, and will be cut.")

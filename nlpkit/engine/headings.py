@@ -1,35 +1,31 @@
-"""Tell what stands above a table's data: a title, a header, both or neither."""
+"""Tell what stands above a table's data: a title, a header, both or neither.
 
+A row is the header only if it has known names, or if the user says so. Any other first row is
+data, unless it looks like a header. Then the user is asked.
+"""
+
+import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from nlpkit.engine.headers import ID, ID_NAMES, key
+from nlpkit.core.errors import NlpkitError
+from nlpkit.engine.column_names import COMMON_NAMES, ID_NAMES, key, role
+from nlpkit.engine.headers import ID, NUMBER
+from nlpkit.engine.tables import Table
 from nlpkit.helpers.text import IDEOGRAPH
 
-_CHINESE_WORDS = (
-    "评论|情感|问句|相似问|短信|内容|文本|正文|原文|标题"
-    "|摘要|问题|句子|结果|标签|类别|分类|分数|备注"
-)
-_LATIN_NAME = re.compile(r"[A-Za-z_]{1,20}( [A-Za-z_]{1,12})?[0-9]?|[A-Za-z]+(_[A-Za-z0-9]+)+")
-_CHINESE_NAME = re.compile(rf"\w{{0,2}}({_CHINESE_WORDS}|日期|时间)\w?")
-_SHORT = re.compile(r"[\w ()（）/#-]{0,10}")
-# A phrase that speaks of text or labels, as "短信的原始内容（未处理）" does.
-_DESCRIPTION = re.compile(
-    rf"({_CHINESE_WORDS})\w?\s*([(（].*[)）])?$|\b(texts?|messages?|sentences?|questions?|content"
-    r"|titles?|summary|reviews?|comments?|labels?|category|sentiment|source|target|input|output)\b"
-    r"[^.!?]*$",
-    re.IGNORECASE,
-)
-_NUMBER = re.compile(r"[-\d.]+")
-_END_OF_DATA = re.compile(r"[。？！.?!\d]$")
-_NO_VALUE = re.compile(r"n/?a|nan|null|none|-?inf|#.*|", re.IGNORECASE)
-_REMARK = re.compile(r"# |sep=")
-_MOST_TITLE_ROWS, _MOST_WIDE_TITLE_ROWS, _ROWS_COMPARED = 10, 3, 200
-_LONGEST_NAME = 120
+logger = logging.getLogger(__name__)
 
-_IF_DATA = "If it is data, put a header above it."
+_LATIN_NAME = re.compile(r"[A-Za-z]\w{0,39}", re.ASCII)
+_CHINESE_NAME = re.compile(r"\w{0,12}(内容|文本|标题|正文|摘要|评论|句子|短信|名称)([(（].*[)）])?")
+_SENTENCE = re.compile(r".*[。？！.?!]|.{61,}", re.DOTALL)
+_NO_VALUE = re.compile(r"n/?a|nan|null|none|-?inf|#.*|-*", re.IGNORECASE)
+_REMARK = re.compile(r"# |sep=")
+_MOST_TITLE_ROWS, _MOST_WIDE_TITLE_ROWS = 10, 3
+
+Rows = Sequence[list[str]]
 
 
 @dataclass(frozen=True)
@@ -37,114 +33,149 @@ class Heading:
     end: int = 0
     """The place of its last row."""
     header: list[str] | None = None
-    warning: str = ""
-    doubt: str = ""
-    """Why its rows can be neither read nor passed over."""
 
 
-def find_heading(numbered: Sequence[tuple[int, list[str]]], known: Collection[str]) -> Heading:
+def find_heading(
+    table: Table, numbered: Sequence[tuple[int, list[str]]], known: Collection[str]
+) -> Heading:
     """From a table's first rows that aren't blank, each with its place."""
-    places, rows = zip(*numbered, strict=True)
-    filled = list(map(_filled, rows[:_MOST_TITLE_ROWS]))
-    first = next(n for n, count in enumerate(filled) if count >= min(2, max(filled)))
+    places = [place for place, _ in numbered]
+    rows = [[cell.strip() for cell in row] for _, row in numbered]
+    titles = _count_titles(rows)
 
-    def guessed(n: int) -> Heading:
-        warning = f"{', '.join(filter(None, rows[n]))[:60]!r} is taken as the header. {_IF_DATA}"
-        return Heading(places[n], rows[n], warning)
+    def heading(above: int, is_header: bool) -> Heading:
+        if above:
+            where = f"{table.name}, {table.unit} {places[above - 1]}"
+            logger.info("%s: %r is passed over as a title.", where, "".join(rows[above - 1])[:60])
+        if is_header:
+            return Heading(places[above], numbered[above][1])
+        return Heading(places[above - 1] if above else 0)
 
-    # Rows above a header are a title, and fill fewer cells.
-    for n, row in enumerate(rows[: filled.index(max(filled)) + 1]):
-        names = [key(cell) for cell in row if key(cell) in known]
-        may_be_header = names and n in (0, first) and not _recurs(row, rows[n + 1 :])
-        if names[1:] or (may_be_header and _is_short(row, known)):
-            return Heading(places[n], row)
-        if may_be_header and names != ["no"]:  # more likely a label than a number's name
-            return guessed(n)
-    # Below a title that is as wide as the table, only sure names make a header.
-    for n, row in enumerate(rows[: _MOST_WIDE_TITLE_ROWS + 1]):
-        names = [key(cell) for cell in row if cell.strip()]
-        is_sure = len(names) == max(filled) and set(names) <= set(known)
-        if is_sure and set(names) - ID_NAMES and len(rows) >= 2 * n + 2:
-            return Heading(places[n], row, f"the {n} rows above this header are taken as a title.")
+    def question(n: int, problem: str) -> NlpkitError:
+        shown = ", ".join(filter(None, rows[n]))[:60]
+        return NlpkitError(f"{table.name}, {table.unit} {places[n]} {problem} It is {shown!r}.")
 
-    row, rest = rows[first], rows[first + 1 : first + _ROWS_COMPARED]
-    if is_header := _stands_out(row, rest):
-        return guessed(first)
-    if is_header is None:
-        mend = "If it is a header, delete it, or give its names with --columns."
-        return Heading(places[first], doubt=f"may be a header or data. {mend} {_IF_DATA}")
-    if not first or not _is_title(rows[:first], rows[first:]):
+    if table.has_header is not False:
+        if (found := _find_known_header(rows, titles, known)) is not None:
+            return heading(found, is_header=True)
+        if table.has_header:
+            return heading(titles, is_header=True)
+        if _could_be_header(rows[titles], rows[titles + 1 :], known):
+            raise question(titles, "may be a header or data. Pass --header or --no-header.")
+    is_set_apart = titles > 0 and places[titles] > places[titles - 1] + 1
+    if is_set_apart or all(_REMARK.match(row[0]) for row in rows[:titles]):
+        return heading(titles, is_header=False)
+    if table.has_header is False or _is_sparse(rows[titles:]):
         return Heading()
-    end, is_remark = places[first - 1], all(_REMARK.match(row[0]) for row in rows[:first])
-    if is_remark or places[first] > end + 1:
-        return Heading(end, warning=f"what ends here is taken as a title. {_IF_DATA}")
-    problem = "fills only one cell, so it may be a title or data."
-    return Heading(end, doubt=f"{problem} If it is a title, delete it. {_IF_DATA}")
-
-
-def _stands_out(row: list[str], rest: Sequence[list[str]]) -> bool | None:
-    """Whether a row of unknown names is a header, by how unlike the rest it is. None: maybe."""
-    cells = [cell.strip() for cell in row]
-    is_data = any(_NUMBER.fullmatch(cell) or len(cell) > _LONGEST_NAME for cell in cells)
-    if not rest or not any(cells) or is_data or _recurs(row, rest):
-        return False
-    columns = [[cell.strip() for cell in column] for column in zip(*rest, strict=False)]
-    pairs = list(zip(cells, columns, strict=False)) if row[1:] else []
-    # pandas and R leave the row numbers unnamed. Any other such cell is a gap in the data.
-    is_numbered = bool(pairs) and not cells[0] and all(map(str.isdigit, columns[0]))
-    pairs = [(name, below) for name, below in pairs if not _NO_VALUE.fullmatch(name)]
-    # Below the header, a column of labels repeats a few values, none of them its name.
-    labels = [(name, Counter(below)) for name, below in pairs if 4 * len({*below}) <= len(rest)]
-    names_numbers = any(all(map(_NUMBER.fullmatch, below)) for _, below in pairs)
-    is_phrase = not row[1:] and " " in cells[0]  # more likely the first text
-    names_only = _all_names(row) and not is_phrase and not any(map(_all_names, rest))
-    if _is_short(row, ()) and (labels or names_numbers or is_numbered or names_only):
-        return True
-    is_latin = all(map(str.isascii, cells)) and len(rest) > 2
-    signs = [
-        names_numbers,
-        names_numbers and len(rest) > 2,
-        is_numbered,
-        any(1 not in counts.values() for _, counts in labels),
-        any(_DESCRIPTION.search(name) for name, _ in labels),
-        _all_descriptions(row) and 10 * sum(map(_all_descriptions, rest)) <= len(rest),
-        is_latin and all(any(map(IDEOGRAPH.search, other)) for other in rest),
-    ]
-    if sum(signs) > 1 and row[1:] and not any(map(_END_OF_DATA.search, cells)):
-        return True
-    return None if any(signs) else False
-
-
-def _is_title(above: Sequence[list[str]], table: Sequence[list[str]]) -> bool:
-    """Whether rows of one cell are unlike the table's, and more than a row that lacks its text."""
-    left = next(n for n, cell in enumerate(table[0]) if cell.strip())
-    texts = ["".join(row[: left + 1]).strip() for row in above]
-    is_sparse = 20 * sum(_filled(row) < 2 for row in table) > len(table)
-    return not is_sparse and all(text and not ID.fullmatch(text) for text in texts)
-
-
-def _filled(row: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
-
-
-def _recurs(row: list[str], below: Sequence[list[str]]) -> bool:
-    """A label such as "no" recurs below; a name doesn't."""
-    pairs = (pair for other in below for pair in zip(row, other, strict=False))
-    return any(a.strip() and a.strip() == b.strip() for a, b in pairs)
-
-
-def _is_short(row: list[str], known: Collection[str]) -> bool:
-    return all(
-        _SHORT.fullmatch(cell) or key(cell) in known or _LATIN_NAME.fullmatch(cell)
-        for cell in map(str.strip, row)
+    raise question(
+        titles - 1,
+        "fills only one cell, so it may be a title or data. If it is a title, delete it or put a "
+        "header below it. If it is data, pass --no-header.",
     )
 
 
-def _all_names(row: Sequence[str]) -> bool:
-    cells = [cell.strip() for cell in row if cell.strip()]
-    return all(_LATIN_NAME.fullmatch(cell) or _CHINESE_NAME.fullmatch(cell) for cell in cells)
+def _count_titles(rows: Rows) -> int:
+    """How many rows at the top fill one cell on the left, above a row that fills several."""
+    wide = next((n for n, row in enumerate(rows[:_MOST_TITLE_ROWS]) if _filled(row) > 1), 0)
+    left = next((n for n, cell in enumerate(rows[wide]) if cell), 0)
+    texts = ["".join(row[: left + 1]) for row in rows[:wide]]
+    return next((n for n, text in enumerate(texts) if not text or ID.fullmatch(text)), wide)
 
 
-def _all_descriptions(row: Sequence[str]) -> bool:
-    cells = [cell.strip() for cell in row if cell.strip()]
-    return all(len(cell) <= _LONGEST_NAME and _DESCRIPTION.search(cell) for cell in cells)
+def _find_known_header(rows: Rows, titles: int, known: Collection[str]) -> int | None:
+    for n in dict.fromkeys((titles, 0)):
+        if _has_known_names(rows[n], rows[n + 1 :], known):
+            return n
+    # Below a title that is as wide as the table, every name must be one of the task's.
+    width = Counter(map(_filled, rows)).most_common(1)[0][0]
+    for n, row in enumerate(rows[: _MOST_WIDE_TITLE_ROWS + 1]):
+        names = [key(cell) for cell in row if cell]
+        is_sure = len(names) >= width and set(names) <= set(known) and set(names) - ID_NAMES
+        if is_sure and len(rows) >= 2 * n + 2 and not _recurs(row, rows[n + 1 :]):
+            return n
+    return None
+
+
+def _has_known_names(row: list[str], below: Rows, known: Collection[str]) -> bool:
+    names = {n: key(cell) for n, cell in enumerate(row) if _is_known(cell, known)}
+    if not names or _recurs(row, below):
+        return False
+    if len(names) > 1:
+        return True
+    [(place, name)] = names.items()
+    if _filled(row) == 1:
+        return role(name) == "text" or (name in known and name != "no")
+    if any(_SENTENCE.fullmatch(cell) or NUMBER.fullmatch(cell) for cell in row):
+        return False
+    # A single known word, such as "query" or "no", may be a label. Above texts or numbers it isn't.
+    if name in known and role(name) in ("id", "label") and name != "no":
+        return True
+    columns = _columns(row, below)
+    longest = max(columns, key=lambda cells: len("".join(cells)))
+    cells = columns[place]
+    is_long = 2 * len("".join(cells)) > len("".join(longest))
+    may_be_labels = place > 0 and (_holds_labels(cells) or all(map(_LATIN_NAME.fullmatch, cells)))
+    return _holds_numbers(cells) or (is_long and not may_be_labels)
+
+
+def _could_be_header(row: list[str], below: Rows, known: Collection[str]) -> bool:
+    """Whether a row is unlike the rows below it in a way that a header is."""
+    if all(other == row for other in below):
+        return not below and any(_is_known(cell, known) for cell in row)
+    numbering = [str(n) for n in range(len(row))]
+    if len(row) > 1 and row in (numbering, ["", *numbering[:-1]]):  # pandas' default names
+        return not all(map(_holds_numbers, _columns(row, below)[-2:]))
+    if _recurs(row, below) or any(map(NUMBER.fullmatch, row)):
+        return False
+    has_sentence = any(map(_SENTENCE.fullmatch, row))
+    for n, (name, cells) in enumerate(zip(row, _columns(row, below), strict=True)):
+        if _NO_VALUE.fullmatch(name) and (n or name):  # pandas leaves row numbers unnamed
+            continue
+        # A label that never recurs is no surprise where other labels are as rare.
+        is_lone = _holds_labels(cells) and not (has_sentence and 1 in Counter(cells).values())
+        if _holds_numbers(cells) or (name and (is_lone or _is_known(name, known))):
+            return True
+    if all(map(str.isascii, row)) and len(row) > 1:
+        return all(any(map(IDEOGRAPH.search, other)) for other in below) or _named_alone(row, below)
+    return _named_alone(row, below)
+
+
+def _named_alone(row: list[str], below: Rows) -> bool:
+    """Whether every cell is shaped like a column's name, as few rows below are."""
+
+    def is_names(cells: list[str]) -> bool:
+        return all(_LATIN_NAME.fullmatch(c) or _CHINESE_NAME.fullmatch(c) for c in cells if c)
+
+    return is_names(row) and 10 * sum(map(is_names, below)) <= len(below)
+
+
+def _is_known(cell: str, known: Collection[str]) -> bool:
+    return key(cell) in known or key(cell) in COMMON_NAMES
+
+
+def _columns(row: list[str], below: Rows) -> list[list[str]]:
+    """The filled cells below each cell of the row. Joined files repeat their header."""
+    others = [other for other in below if other != row or len(row) == 1]
+    return [[other[n] for other in others if other[n:] and other[n]] for n in range(len(row))]
+
+
+def _holds_numbers(cells: Sequence[str]) -> bool:
+    values = [cell for cell in cells if not _NO_VALUE.fullmatch(cell)]
+    return bool(values) and all(map(NUMBER.fullmatch, values))
+
+
+def _holds_labels(cells: Sequence[str]) -> bool:
+    return len(cells) > 3 and 2 * len(set(cells)) <= len(cells)
+
+
+def _recurs(row: list[str], below: Rows) -> bool:
+    """A label recurs in its column, and a name doesn't."""
+    return any(name in cells for name, cells in zip(row, _columns(row, below), strict=True))
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _is_sparse(rows: Rows) -> bool:
+    return 20 * sum(_filled(row) < 2 for row in rows) > len(rows)

@@ -57,6 +57,14 @@ class MachineSettings(Settings):
     )
 
 
+class ReadingSettings(Settings):
+    """How data files are read. A run is identified by its rows, so it doesn't keep these."""
+
+    encoding: str | None = None
+    header: bool | None = None
+    sheet: str | int | None = None
+
+
 class ScoringSettings(Settings):
     metric: Annotated[list[str], BeforeValidator(_listed)] = Field(
         description="The metrics. The first picks the best checkpoint"

@@ -5,12 +5,13 @@ import logging
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import PretrainingTask, Row, Task
 from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data, Rows, labelled_dataset
-from nlpkit.engine.headers import ColumnChoice
+from nlpkit.engine.headers import NUMBER, UNLABELLED, ColumnChoice
 from nlpkit.helpers.text import TOKEN_SEPARATOR
 
 logger = logging.getLogger(__name__)
@@ -46,10 +47,11 @@ def read_splits(
     test: Data | None,
     columns: ColumnChoice,
     skip_bad: bool = False,
+    **reading: Any,
 ) -> Splits:
     if train is None and (dev is not None or test is not None or columns):
         raise NlpkitError("--dev, --test and --columns need --train.")
-    rows, datasets = read_parts(task, train, dev, test, columns, skip_bad)
+    rows, datasets = read_parts(task, train, dev, test, columns, skip_bad, **reading)
     kept = rows["train"] if rows else _held(task, task.demo())
     dev_rows, test_rows = list(rows.get("dev", ())), list(rows.get("test", ()))
     if repeated := overlap(rows):
@@ -81,14 +83,36 @@ def read_parts(
     test: Data | None,
     columns: ColumnChoice,
     skip_bad: bool,
+    **reading: Any,
 ) -> tuple[dict[str, Sequence[Row]], dict[str, Rows]]:
     """The rows of each part that is given, and what they were read from, by the part's name."""
     rows, datasets = {}, {}
     for name, data in {"train": train, "dev": dev, "test": test}.items():
         if data is not None:
-            datasets[name] = labelled_dataset(data, task, columns, skip_bad)
+            datasets[name] = labelled_dataset(data, task, columns, skip_bad, **reading)
             rows[name] = _held(task, datasets[name].labelled_rows(task))
+            if name != "train":
+                _require_labels(task, rows["train"], rows[name], datasets[name].name)
     return rows, datasets
+
+
+def _require_labels(task: type[Task], train: Sequence[Row], held: Sequence[Row], name: str) -> None:
+    """Refuse held-out rows whose scores would mean nothing, as they lack the training labels."""
+    if len(train[0]) == 1:
+        return
+    labels = set(task.row_labels(train))
+    is_scored = all(NUMBER.fullmatch(cell_text(row[-1])) for row in train)
+    if (labels or is_scored) and len(held[0]) < len(train[0]):
+        raise NlpkitError(
+            f"{name} has {len(held[0])} of the training data's {len(train[0])} columns, so it "
+            f"seems to lack the {task.columns[-1].name}. {UNLABELLED}"
+        )
+    own = set(task.row_labels(held)) if labels else set()
+    if own and not own & labels:
+        raise NlpkitError(
+            f"{name} has none of the training data's labels: it has {min(own)[:30]!r} where they "
+            f"have {min(labels)[:30]!r}. Check its columns, or pass --columns. {UNLABELLED}"
+        )
 
 
 def overlap(parts: Mapping[str, Sequence[Row]]) -> int:

@@ -1,20 +1,24 @@
 """Parse a data file into rows of cells, however it was saved. Rows are read as they are needed."""
 
+import codecs
 import csv
+import io
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, zip_longest
 from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine import limits
 from nlpkit.engine.binary_tables import parquet_rows, workbook_rows
+from nlpkit.engine.cells import ShownValue
 from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data_file import DataFile
+from nlpkit.engine.formulas import unguarded
 
 Numbered: TypeAlias = Iterator[tuple[int, Any]]
 
@@ -22,6 +26,7 @@ _DIALECTS = (("\t", None), ("\t", '"'), (",", '"'), (";", '"'), ("|", '"'))
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 4_000_000
 _USUAL_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SEPARATOR_NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
+_QUOTE = "A quote inside a quoted cell must be doubled."
 _DECIMAL_COMMA = re.compile(r"(?<=;)-?\d+,\d+(?=;|$)")
 _OPENS_JSON = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*(\[\s*"|\{\s*"|"[^"]*"\s*,))')
 
@@ -39,11 +44,17 @@ class Table:
     """Whether the first rows may be a title or a header. Then a blank row has no cells."""
     spaced: bool = False
     """Whether a space follows every separator, as it does in prose."""
+    numbers: Sequence[int] = ()
+    """Each column's number from 1, where empty columns are left out."""
+    has_header: bool | None = None
+    """What the user or the format says. None leaves it to the first rows."""
 
 
-def table_of(name: str, items: Iterable[Any], unit: str, format: str = "a list") -> Table:
+def table_of(
+    name: str, items: Iterable[Any], unit: str, format: str = "a list", header: bool | None = None
+) -> Table:
     rows = [_as_row(item) for item in items]
-    return Table(name, lambda: enumerate(rows, 1), format, unit)
+    return Table(name, lambda: enumerate(rows, 1), format, unit, has_header=header)
 
 
 def line_table(file: DataFile, keeps_blank: bool = True) -> Table:
@@ -52,6 +63,24 @@ def line_table(file: DataFile, keeps_blank: bool = True) -> Table:
         return ((n, [_bare(line)]) for n, line in numbered if keeps_blank or line.strip())
 
     return Table(file.name, rows, "one text a line")
+
+
+def parallel_table(sources: DataFile, targets: DataFile, names: Sequence[str]) -> Table:
+    """Two files whose lines correspond, as columns with these names."""
+
+    def rows() -> Numbered:
+        for n, lines in enumerate(zip_longest(sources.lines(), targets.lines()), 1):
+            if any(line and line.strip() for line in lines):
+                if None in lines:
+                    counts = [sum(1 for _ in file.lines()) for file in (sources, targets)]
+                    raise NlpkitError(
+                        f"{sources.name} has {counts[0]} lines and {targets.name} has "
+                        f"{counts[1]}. Each source needs its target on the same line."
+                    )
+                if n > 1 or not sources.header:
+                    yield n, dict(zip(names, map(_bare, lines), strict=True))
+
+    return Table(f"{sources.name} with {targets.name}", rows, "parallel lines")
 
 
 def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Table:
@@ -64,7 +93,9 @@ def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Ta
         not is_sheet and _OPENS_JSON.match("".join(sample[:5]))
     ):
         return _json_table(file, sample)
-    has_header = any(_is_header(line, names) for line in sample[:1])
+    if separator := _separator_of_our_output(file):
+        return _output_table(file, separator)
+    has_header = _opens_with_header(file, sample, names)
     separator = _separator(sample, is_sheet or has_header or not may_be_prose)
     separator = separator or _USUAL_SEPARATORS.get(file.suffix, "")
     quoted = separator not in ("", "\t")
@@ -86,7 +117,38 @@ def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Ta
         )
 
     format = f"separated by {_SEPARATOR_NAMES[separator]}" if separator else "lines"
-    return Table(file.name, rows, format, delimited=is_sheet or bool(separator), spaced=spaced)
+    delimited = is_sheet or bool(separator or file.header)
+    return Table(file.name, rows, format, "line", delimited, spaced, has_header=file.header)
+
+
+def _separator_of_our_output(file: DataFile) -> str | None:
+    """The separator, if the file opens exactly as the CSV that `predict` or `search` writes.
+
+    That has a byte-order mark, an "output" column, CRLF, and only the quotes that are needed.
+    """
+    if not file.opening.startswith(codecs.BOM_UTF8):
+        return None
+    lines = leading(file.lines(_SAMPLE_CHARACTERS, exact=True), _SAMPLE_LINES, _SAMPLE_CHARACTERS)
+    for separator in _USUAL_SEPARATORS.values():
+        try:
+            rows = list(csv.reader(lines, delimiter=separator))
+        except csv.Error:
+            continue
+        if rows and "output" in rows[0][1:]:
+            csv.writer(written := io.StringIO(), delimiter=separator).writerows(rows)
+            # The sample may end inside a cell.
+            if written.getvalue().startswith("".join(lines).rstrip("\r\n")):
+                return separator
+    return None
+
+
+def _output_table(file: DataFile, separator: str) -> Table:
+    def rows() -> Numbered:
+        numbered = _csv_rows(file, file.lines(exact=True), separator)
+        return ((n, list(map(unguarded, row))) for n, row in numbered)
+
+    format = f"separated by {_SEPARATOR_NAMES[separator]}"
+    return Table(file.name, rows, format, delimited=True, has_header=True)
 
 
 def names_columns(file: DataFile, names: Collection[str]) -> bool:
@@ -94,11 +156,15 @@ def names_columns(file: DataFile, names: Collection[str]) -> bool:
     sample = _sample(file.lines(clip=_SAMPLE_CHARACTERS))
     if _OPENS_JSON.match(opening := "".join(sample[:5])):
         return any(f'"{name}"' in opening.lower() for name in names)
-    return any(_is_header(line, names) for line in sample[:1])
+    return _opens_with_header(file, sample, names) or bool(_separator_of_our_output(file))
 
 
-def _is_header(line: str, names: Collection[str]) -> bool:
-    return sum(cell.strip(' "\n') in names for cell in re.split("[,;\t]", line.lower())) > 1
+def _opens_with_header(file: DataFile, sample: list[str], names: Collection[str]) -> bool:
+    """Whether the first line names several columns."""
+    cells = re.split("[,;\t]", "".join(sample[:1]).lower())
+    if file.header is not None:
+        return file.header and len(cells) > 1
+    return sum(cell.strip(' "\n') in names for cell in cells) > 1
 
 
 def _is_spaced(text: str, separator: str) -> bool:
@@ -108,7 +174,9 @@ def _is_spaced(text: str, separator: str) -> bool:
 
 
 def _sample(lines: Iterable[str]) -> list[str]:
-    return leading(filter(str.strip, lines), _SAMPLE_LINES, _SAMPLE_CHARACTERS)
+    # The csv module would take a lone CR for the end of a row.
+    filled = (line.replace("\r", " ") for line in lines if line.strip())
+    return leading(filled, _SAMPLE_LINES, _SAMPLE_CHARACTERS)
 
 
 def leading(items: Iterable[Any], most: int, characters: int) -> list[Any]:
@@ -127,15 +195,26 @@ def _binary_table(file: DataFile) -> Table:
         raise NlpkitError(f"{file.name} is an old or encrypted workbook. Save it as .xlsx or CSV.")
     # Parsing a workbook is slow, so it is done once.
     stored: Any = Corpus(workbook_rows(file))
-    width = max((len(cells) for _, cells in stored), default=0)
+    # Empty columns are left out, or one stray cell could add thousands to every row.
+    numbers = sorted({cell[0] for _, cells in stored for cell in cells})
 
     def rows() -> Numbered:
         last = 0
         for n, cells in stored:
             yield from ((blank, []) for blank in range(last + 1, n))
-            yield (last := n), list(cells) + [""] * (width - len(cells))
+            filled = {number: _workbook_cell(text, value) for number, text, value in cells}
+            yield (last := n), [filled.get(number, "") for number in numbers]
 
-    return Table(file.name, rows, "an Excel workbook", "row", delimited=True)
+    format = "an Excel workbook"
+    return Table(file.name, rows, format, "row", True, numbers=numbers, has_header=file.header)
+
+
+def _workbook_cell(text: str, value: float | None) -> str:
+    if value is None:
+        return text
+    cell = ShownValue(text)
+    cell.value = value
+    return cell
 
 
 def _bare(line: str) -> str:
@@ -152,9 +231,10 @@ def _json_table(file: DataFile, sample: list[str]) -> Table:
     opens_array = re.match(r"\[\s*([\[{]|$)", "".join(sample[:1]))
     one_a_line = file.suffix in (".jsonl", ".ndjson") and not opens_array
     if one_a_line or not sample or (sample[1:] and _is_json(sample[0])):
-        return Table(file.name, partial(_json_lines, file), "JSON Lines")
+        return Table(file.name, partial(_json_lines, file), "JSON Lines", has_header=file.header)
     whole = _parse_json(file.name, file.whole_json(), 1)
-    return table_of(file.name, whole if isinstance(whole, list) else [whole], "item", "JSON")
+    items = whole if isinstance(whole, list) else [whole]
+    return table_of(file.name, items, "item", "JSON", file.header)
 
 
 def _json_lines(file: DataFile) -> Numbered:
@@ -238,15 +318,25 @@ def _plain_rows(file: DataFile, separator: str) -> Numbered:
 
 
 def _quoted_rows(file: DataFile, separator: str, spaced: bool) -> Numbered:
-    reader = csv.reader(file.lines(), delimiter=separator, strict=True, skipinitialspace=spaced)
+    for n, row in _csv_rows(file, file.lines(), separator, spaced):
+        if separator == "\t" and any("\n" in cell and "\t" in cell for cell in row):
+            raise NlpkitError(
+                f"{file.name}, line {n}: a quote opens a cell that takes in the next rows. {_QUOTE}"
+            )
+        yield n, row
+
+
+def _csv_rows(
+    file: DataFile, lines: Iterable[str], separator: str, spaced: bool = False
+) -> Numbered:
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=spaced)
     line = 1
     try:
         for row in reader:
-            if separator == "\t" and any("\n" in cell and "\t" in cell for cell in row):
-                raise csv.Error("a quote opens a cell that takes in the next rows")
             yield line, row
             line = reader.line_num + 1
     except csv.Error as error:
-        raise NlpkitError(
-            f"{file.name}, line {line}: {error}. A quote inside a quoted cell must be doubled."
-        ) from error
+        problem = f"{error}. {_QUOTE}"
+        if "new-line" in problem:
+            problem = "a cell holds a carriage return. Quote the cell, or delete the character."
+        raise NlpkitError(f"{file.name}, line {line}: {problem}") from error
