@@ -158,3 +158,13 @@ def test_spellings_never_seen_in_training_start_from_the_backbones_pieces(
     tokenizer = registry().load("tokenizer", "extended").fit(base, [])
     origins = [old for i in tokenizer.encode([text])[0] for old in tokenizer.origins[i]]
     assert [origins] == base.encode([as_the_backbone_knows_it or text])
+
+
+def test_a_users_own_tokens_are_written_as_they_are(bases):
+    base = PretrainedTokenizer.load(bases["wordpiece"])
+    tokenizer, text = registry().load("tokenizer", "verbatim").fit(base, []), "喝 café 看碳中和"
+    size = len(tokenizer)
+    tokenizer.add(["café", "碳中和"], [])
+    [ids] = tokenizer.encode([text])
+    assert tokenizer.decode(ids) == text
+    assert [i for i in ids if i >= size] == [size, size + 1]

@@ -14,7 +14,7 @@ from nlpkit.core.tokens import UNSEEN, Array, Tokens, grid
 
 _LAYER_COUNT = re.compile(r"(num_hidden|num|n|encoder|decoder|num_decoder)_layers?")
 _VOCABULARY_TABLE = re.compile(
-    r"word_emb|embed_tokens|embed_in|embed_out|wte|shared|lm_head|predictions|vocab_|logits_bias"
+    r"emb|wte|shared|lm_head|lm_loss|pred|vocab_|logits_bias|decoder\.(weight|bias)"
 )
 _ID_SHIFT = "nlpkit_id_shift"
 _MOST_FIXED_IDS = 8

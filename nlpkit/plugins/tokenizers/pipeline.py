@@ -86,6 +86,8 @@ class PipelineTokenizer(Tokenizer):
         self._size = max(pipeline.get_vocab().values()) + 1
         self.is_extended = self.is_wordpiece and bool(byte_steps(pipeline))
         """Whether it is a WordPiece over bytes, as the `extended` tokenizer makes."""
+        added = pipeline.get_added_tokens_decoder()
+        self._added = {i: as_bytes(token.content) for i, token in added.items()}
 
     @property
     def special_tokens(self) -> SpecialTokens:
@@ -144,8 +146,9 @@ class PipelineTokenizer(Tokenizer):
         tokens = sorted(self.pipeline.get_vocab().items(), key=lambda item: item[1])
         if not self.is_extended:
             return dict(tokens)
-        added = self.pipeline.get_added_tokens_decoder()
-        return {token if i in added else as_text(token) or f"[byte{i}]": i for token, i in tokens}
+        return {
+            token if i in self._added else as_text(token) or f"[byte{i}]": i for token, i in tokens
+        }
 
     def token_id(self, token: str) -> int | None:
         found: int | None = self.pipeline.token_to_id(
@@ -193,7 +196,12 @@ class PipelineTokenizer(Tokenizer):
         return pieces
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = str(self.pipeline.decode([i for i in ids if i not in self._special_ids]))
+        kept = [i for i in ids if i not in self._special_ids]
+        if self.is_extended:  # an added token is stored as text, which the decoder takes for bytes
+            tokens = (self._added.get(i) or self.pipeline.id_to_token(i) for i in kept)
+            text = str(self.pipeline.decoder.decode(list(filter(None, tokens))))
+        else:
+            text = str(self.pipeline.decode(kept))
         keeps_spaces = self.is_extended and self.pipeline.normalizer is None
         return without_unlikely_spaces(text) if self.is_wordpiece and not keeps_spaces else text
 

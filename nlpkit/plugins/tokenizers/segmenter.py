@@ -1,6 +1,7 @@
 """Chinese words, as jieba finds them."""
 
 import logging
+import math
 import warnings
 from functools import cache
 from typing import Any
@@ -23,3 +24,10 @@ def _jieba() -> Any:
 def words(text: str) -> list[str]:
     """Parts that add up to the text. Only the dictionary's words are found."""
     return list(_jieba().cut(text, HMM=False))
+
+
+def cohesion(text: str) -> float:
+    """The log of how much likelier the text is as dictionary words than as single characters."""
+    jieba, route = _jieba(), dict[int, tuple[float, int]]()
+    jieba.calc(text, jieba.get_DAG(text), route)
+    return route[0][0] - sum(math.log((jieba.FREQ.get(c) or 1) / jieba.total) for c in text)
