@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 import rouge
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from support import real_data
 
@@ -94,6 +94,7 @@ def test_label_metrics_against_scikit_learn_and_scipy(pairs):
     predicted, wanted = map(list, zip(*pairs, strict=True))
     average = "binary" if {*predicted, *wanted} <= {0, 1} else "macro"
     varied = len(set(predicted)) > 1 and len(set(wanted)) > 1
+    assume(set(predicted) & set(wanted))
     assert score(["accuracy", "f1", "spearman"], predicted, wanted) == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(wanted, predicted),
@@ -122,11 +123,10 @@ def test_what_is_not_text_is_refused(prediction):
         score("rouge", [prediction], ["a"])
 
 
-def test_sides_that_cannot_be_compared_are_pointed_out(caplog):
+@pytest.mark.parametrize("tags", [["O O"], [["O", "B-LOC"]]])
+def test_spans_are_not_compared_with_tags(tags):
     with pytest.raises(NlpkitError, match="Spans can't be compared"):
-        score("f1", [[]], ["O O"])
-    assert score("accuracy", ["pos"], ["1"]) == {"accuracy": 0}
-    assert "different names" in caplog.text
+        score("f1", [[]], tags)
 
 
 def test_the_best_of_several_references_counts():
@@ -143,9 +143,9 @@ def test_a_whole_float_is_the_same_label_as_its_integer():
 @pytest.mark.parametrize(
     ("metric", "values", "message"),
     [
-        ("spearman", [1, float("nan"), 3], "row 2 has NaN"),
-        ("f1", [["O", "B-LOC"]], "must hold spans.* not 'O'"),
-        ("f1", [[{"text": "北京"}]], "must hold spans"),
+        ("spearman", [1, float("nan"), 3], "prediction 2, which is missing or NaN"),
+        ("f1", [["体育", "财经"]], "must hold tags, or spans.* not '体育'"),
+        ("f1", [[{"text": "北京"}]], "must hold tags, or spans"),
     ],
 )
 def test_what_has_no_score_is_refused(metric, values, message):

@@ -1,7 +1,9 @@
 """Commands that put a model to use."""
 
 import os
-from typing import Any
+from collections.abc import Iterable
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -20,6 +22,9 @@ from nlpkit.cli.shared import (
     task_option,
 )
 from nlpkit.core.errors import NlpkitError
+
+if TYPE_CHECKING:
+    from nlpkit.engine.bulk import Inputs
 
 
 @click.command(cls=DataCommand)
@@ -48,6 +53,7 @@ def predict(
     """
     from nlpkit.cli import terminal
     from nlpkit.engine import bulk, outputs
+    from nlpkit.engine.evaluation import READ
     from nlpkit.engine.loading import load
 
     _check_sources(texts, input_file, output)
@@ -58,20 +64,18 @@ def predict(
     if len(texts) % width:
         raise NlpkitError(f"This model reads {width} texts at a time, and was given {len(texts)}.")
     typed = [texts[n : n + width] for n in range(0, len(texts), width)]
-    inputs = loaded.read_inputs(
-        input_file or typed, columns if input_file else range(1, width + 1), **reading
-    )
+    choice = columns if input_file else range(1, width + 1)
+    inputs = bulk.Inputs(loaded.read_inputs(input_file or typed, choice, **reading))
     if output:
-        count = bulk.predict_to_file(loaded, inputs, output, terminal.counted)
-        _report_written(count, output, as_json)
-        return
-    inputs.count()
-    results = loaded.stream(inputs.rows())
+        bulk.predict_to_file(loaded, inputs, output, terminal.counted)
+        return _report_written(inputs, output, as_json)
+    results = chain.from_iterable(bulk.prediction_chunks(loaded, inputs.rows()))
     if as_json:
-        print_json({"predictions": list(map(outputs.with_output, inputs.records(), results))})
-    else:
-        for result in results:
-            echo(outputs.as_lines(result))
+        return _print_records("predictions", inputs.with_results(results))
+    for n, own in enumerate(results, 1):
+        echo(outputs.as_lines(own, loaded.results_per_input > 1))
+        inputs.note(n, own.get(READ))
+    terminal.show_cut(inputs.cut, len(inputs))
 
 
 @click.command(cls=DataCommand)
@@ -92,16 +96,20 @@ def embed(
 ) -> None:
     """Write a vector for each row of a file."""
     from nlpkit.cli import terminal
-    from nlpkit.engine import bulk, data
+    from nlpkit.engine import bulk, data, outputs
+    from nlpkit.engine.destinations import refuse_overwriting
     from nlpkit.engine.loading import load
     from nlpkit.engine.model import TEXT
 
-    inputs = data.input_dataset(input_file, [TEXT], [], columns, **reading_from(flags))
+    refuse_overwriting(input_file, output)
+    outputs.checked_suffix(output, (".npy",))
+    inputs = bulk.Inputs(data.input_dataset(input_file, [TEXT], [], columns, **reading_from(flags)))
     loaded = load(model, **settings_from(pairs, flags))
-    count = bulk.embed_to_file(loaded, inputs, output, terminal.counted)
-    terminal.err.print(f"Wrote {count} vectors of {loaded.dimension} numbers to {output}")
+    bulk.embed_to_file(loaded, inputs, output, terminal.counted)
+    terminal.err.print(f"Wrote {len(inputs)} vectors of {loaded.dimension} numbers to {output}")
+    terminal.show_cut(inputs.cut, len(inputs))
     if as_json:
-        print_json({"path": output, "rows": count, "dimension": loaded.dimension})
+        print_json({**_written(inputs, output), "dimension": loaded.dimension})
 
 
 @click.command(cls=DataCommand)
@@ -154,42 +162,68 @@ def search(
 ) -> None:
     """Find an index's nearest rows to each QUERY, or row of a file."""
     from nlpkit.cli import terminal
-    from nlpkit.engine import data, outputs
+    from nlpkit.engine import bulk, data, outputs
     from nlpkit.engine.index import Index
     from nlpkit.engine.model import TEXT
 
     _check_sources(queries, input_file, output)
-    inputs = data.input_dataset(input_file or queries, [TEXT], [], columns, **reading_from(flags))
-    count = inputs.count()
-    results = Index(folder, model, **settings_from(pairs, flags)).stream(inputs.rows(), k)
-    records = map(outputs.with_output, inputs.records(), results)
+    reading = reading_from(flags)
+    inputs = bulk.Inputs(data.input_dataset(input_file or queries, [TEXT], [], columns, **reading))
     if output:
-        outputs.write_records(output, terminal.counted(records, count, lambda _: 1))
-        _report_written(count, output, as_json)
+        outputs.refuse_unfit(output, inputs.records(), len(inputs))
+    collection = Index(folder, model, **settings_from(pairs, flags))
+    counts = collection.model.characters_embedded(inputs.rows(), "query")
+    found = collection.stream(inputs.rows(), k)
+    records = inputs.with_results(map(outputs.results_of, found, counts))
+    if output:
+        outputs.write_records(output, terminal.counted(records, len(inputs), lambda _: 1))
+        _report_written(inputs, output, as_json)
     elif as_json:
-        print_json({"results": list(records)})
+        _print_records("results", records)
     else:
-        for (query,), hits in zip(inputs.rows(), results, strict=True):
-            terminal.show_hits(query, hits)
+        for (query,), record in zip(inputs.rows(), records, strict=True):
+            terminal.show_hits(query, record["output"])
+        terminal.show_cut(inputs.cut, len(inputs))
 
 
 def _check_sources(texts: tuple[str, ...], input_file: str | None, output: str | None) -> None:
     from nlpkit.cli import terminal
-    from nlpkit.engine.outputs import refuse_overwriting
+    from nlpkit.engine.destinations import refuse_overwriting
+    from nlpkit.engine.outputs import checked_suffix
 
     if bool(texts) == bool(input_file):
         raise NlpkitError("Give either texts or --input FILE.")
     refuse_overwriting(input_file, output)
+    if output:
+        checked_suffix(output)
     for text in filter(os.path.isfile, texts):
         terminal.err.print(f"{text} is read as a text. To read the file, use --input.")
 
 
-def _report_written(count: int, output: str, as_json: bool) -> None:
+def _report_written(inputs: "Inputs", output: str, as_json: bool) -> None:
     from nlpkit.cli import terminal
 
-    terminal.err.print(f"Wrote {count} record{'s' * (count != 1)} to {output}")
+    terminal.err.print(f"Wrote {len(inputs)} record{'s' * (len(inputs) != 1)} to {output}")
+    terminal.show_cut(inputs.cut, len(inputs))
     if as_json:
-        print_json({"path": output, "rows": count})
+        print_json(_written(inputs, output))
+
+
+def _written(inputs: "Inputs", output: str) -> dict[str, Any]:
+    cut = [{"row": n, "characters_read": count} for n, count in inputs.cut.items()]
+    return {"path": output, "rows": len(inputs), **({"cut": cut} if cut else {})}
+
+
+def _print_records(key: str, records: Iterable[dict[str, Any]]) -> None:
+    """Print one JSON object once all its records are ready, without holding them in memory."""
+    from nlpkit.engine.outputs import as_json
+    from nlpkit.engine.spool import Spool
+
+    texts = Spool(map(as_json, records))
+    echo(f'{{"{key}": [')
+    for n, text in enumerate(texts):
+        echo(", " * bool(n) + text)
+    echo("]}\n")
 
 
 COMMANDS = (predict, embed, index, search)

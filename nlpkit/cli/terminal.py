@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich import box, progress
@@ -26,7 +27,7 @@ out = Console(
 )
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
-_SECONDS_BETWEEN_LOG_LINES = 15
+_SECONDS_BETWEEN_LOG_LINES, _CUT_SHOWN = 15, 10
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
 
 
@@ -119,6 +120,15 @@ def show_hits(query: str, hits: Sequence[Mapping[str, Any]]) -> None:
     show_table(query, ["score", *names], rows)
 
 
+def show_cut(cut: Mapping[int, int], rows: int) -> None:
+    """`cut` has the characters that were read of each row that wasn't read whole."""
+    if cut:
+        first = [f"row {n} ({count:,} characters)" for n, count in islice(cut.items(), _CUT_SHOWN)]
+        rest = ", and others, which --json lists" * (len(cut) > len(first))
+        told = f"{len(cut)} of {rows} inputs were read only in part: {', '.join(first)}{rest}."
+        err.print(told, style="yellow")
+
+
 def show_evaluation(title: str, evaluation: "Evaluation", samples: bool = True) -> None:
     from nlpkit.engine.outputs import as_text
 
@@ -128,7 +138,8 @@ def show_evaluation(title: str, evaluation: "Evaluation", samples: bool = True) 
             out.print(Text.assemble((f"{name:>9}  ", "dim"), shown), soft_wrap=True)
         out.print()
     columns = {"model": evaluation.metrics, evaluation.baseline_name: evaluation.baseline}
-    show_scores(f"{title}, {evaluation.rows} rows", columns)
+    cut = f", {evaluation.rows_cut} of them read only in part" * bool(evaluation.rows_cut)
+    show_scores(f"{title}, {evaluation.rows} rows{cut}", columns)
 
 
 def show_run(task: str, result: "RunResult") -> None:

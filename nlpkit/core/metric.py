@@ -1,7 +1,7 @@
 """The Metric interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from nlpkit.core import settings
@@ -15,6 +15,8 @@ class Metric(ABC):
     takes: ClassVar[type] = object
     several_references: ClassVar[bool] = False
     """Whether each reference comes as a list of texts. Otherwise it is given a row's first."""
+    most_characters: ClassVar[int | None] = None
+    """The longest text that it scores. A longer one is refused before any is scored."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -22,3 +24,13 @@ class Metric(ABC):
     @abstractmethod
     def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
         """Named scores from 0 to 1. Their mean is what picks a run's best checkpoint."""
+
+    def predicted_field(self, predictions: Sequence[Mapping[str, Any]]) -> str:
+        """The field that it is given of these predictions, if that isn't always `reads`."""
+        return self.reads
+
+    def mismatch(
+        self, predictions: Sequence[Any], references: Sequence[Any], known: Collection[str]
+    ) -> str | None:
+        """Why a score of these would mean nothing, or None. `known` are the model's labels."""
+        return None

@@ -18,10 +18,11 @@ from nlpkit.engine import report
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.data import Data
 from nlpkit.engine.files import refuse_occupied, user_path, write_json
+from nlpkit.engine.identity import FREE_TO_CHANGE, run_identity
 from nlpkit.engine.intervals import bootstrap
 from nlpkit.engine.loading import load
 from nlpkit.engine.plans import Plan, make_plan, merge_settings
-from nlpkit.engine.runs import FREE_TO_CHANGE, run, run_identity
+from nlpkit.engine.runs import run
 from nlpkit.engine.settings import MachineSettings, choose, flatten, keys
 from nlpkit.engine.training import Progress
 from nlpkit.engine.vocabulary import lender
@@ -173,7 +174,8 @@ def _measure(path: Path, rows: list[Row], settings: dict[str, Any]) -> dict[str,
     started = time.perf_counter()
     if inputs:
         model.predict(inputs)
-    metrics, examples = model.choices.metrics, evaluation.examples
+    examples = evaluation.examples
+    metrics = model.metrics_for([example["reference"] for example in examples]) if examples else {}
     return {
         **{key: trained[key] for key in ("backbone", "tokenizer", "seed")},
         "decoder": model.choices.model.decoder,

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+READ = "characters_read"
+"""The field that a result has if its input was not read whole."""
+
 _SAMPLES = 3
 
 
@@ -16,10 +19,13 @@ class Evaluation:
     """Higher is better."""
     examples: list[dict[str, Any]] = field(default_factory=list)
     """Each row's input, output and reference."""
+    rows_cut: int = 0
+    """Rows whose input the model didn't read to its end."""
 
     @property
     def samples(self) -> list[dict[str, Any]]:
         return self.examples[:: max(1, -(-len(self.examples) // _SAMPLES))]
 
     def summary(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("metrics", "baseline", "rows", "samples")}
+        keys = ("metrics", "baseline", "baseline_name", "rows", "rows_cut", "samples")
+        return {key: getattr(self, key) for key in keys}

@@ -6,14 +6,14 @@ import logging
 import struct
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import filelock
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.files import writing
+from nlpkit.engine.files import create_like, real_file, writing
 
 logger = logging.getLogger(__name__)
 
@@ -23,9 +23,8 @@ _HEADER = struct.Struct("<QQI")
 class Journal:
     """A digest of the job, then for each chunk: its rows, its size, its checksum, its bytes."""
 
-    def __init__(self, path: Path, file: BinaryIO, job: str) -> None:
+    def __init__(self, path: Path, file: BinaryIO, digest: bytes) -> None:
         self._path, self._file = path, file
-        digest = hashlib.sha256(job.encode()).digest()
         file.seek(0)
         self.rows, self._start, self._end = 0, len(digest), len(digest)
         if file.read(len(digest)) == digest:
@@ -59,20 +58,22 @@ class Journal:
 @contextmanager
 def journal_for(output: Path, job: str) -> Iterator[Journal]:
     """It is deleted once the output is complete."""
-    if output.is_dir():
-        raise NlpkitError(f"{output} is a folder. Give --output a file's name.")
-    path = output.with_name(f".{output.name}.resume")
-    lock = filelock.FileLock(output.with_name(f".{output.name}.lock"))
     with writing(output):
+        output = real_file(output)
+        path = output.with_name(f".{output.name}.resume")
+        lock = _lock_of(path)
         output.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(timeout=0)
+            lock.acquire()
         except filelock.Timeout as error:
             raise NlpkitError(f"Another process is writing {output}. Wait for it.") from error
         for leftover in output.parent.glob(f".{glob.escape(output.name)}.*.partial"):
             leftover.unlink()
+        digest = hashlib.sha256(job.encode()).digest()
+        _take_over(path, digest)
+        create_like(path, output)
         file = path.open("a+b")
-        journal = Journal(path, file, job)
+        journal = Journal(path, file, digest)
     if journal.rows:
         logger.info("Resuming after row %d.", journal.rows)
     is_complete = False
@@ -85,6 +86,28 @@ def journal_for(output: Path, job: str) -> Iterator[Journal]:
         if is_complete or not journal.rows:
             path.unlink()
         else:
-            logger.warning("%d rows are done, and the same command resumes.", journal.rows)
+            logger.warning(
+                "%d rows are done. The same command resumes, with this --output or another in the "
+                "same folder.",
+                journal.rows,
+            )
         Path(lock.lock_file).unlink(missing_ok=True)
         lock.release()
+
+
+def _lock_of(journal: Path) -> filelock.BaseFileLock:
+    return filelock.FileLock(journal.with_suffix(".lock"), timeout=0)
+
+
+def _take_over(path: Path, digest: bytes) -> None:
+    """Use what the same job left under another output's name, unless it is still running."""
+    for other in sorted(path.parent.glob(".*.resume"), key=lambda other: other != path):
+        with suppress(OSError):  # another user's, or locked
+            with other.open("rb") as file:
+                if file.read(len(digest)) != digest:
+                    continue
+            if other != path:
+                with _lock_of(other) as lock:
+                    other.replace(path)
+                    Path(lock.lock_file).unlink(missing_ok=True)
+            return

@@ -4,14 +4,17 @@ import copy
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
-from itertools import chain
+from heapq import nlargest
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.metric import Metric
 from nlpkit.core.registry import registry
 from nlpkit.core.task import (
     Column,
@@ -23,11 +26,11 @@ from nlpkit.core.task import (
 )
 from nlpkit.core.tokens import Array
 from nlpkit.engine.data import Data, Rows, as_row, input_dataset, iterate_rows, labelled_rows
-from nlpkit.engine.evaluation import Evaluation
+from nlpkit.engine.evaluation import READ, Evaluation
 from nlpkit.engine.headers import ColumnChoice
 from nlpkit.engine.read_ahead import tokenized_ahead
-from nlpkit.engine.scoring import apply_metrics, metric_inputs
-from nlpkit.engine.settings import Choices, choose, pick
+from nlpkit.engine.scoring import apply_metrics, metric_inputs, mismatch
+from nlpkit.engine.settings import Choices, choose, make_metrics, pick
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +38,8 @@ TEXT = Column("text", ("sentence", "query", "title", "content", "input", "文本
 
 # Inputs are sorted by length within a chunk, so a larger one wastes less and holds more.
 _CHUNK_ROWS, _GENERATED_CHUNK_ROWS, _CHUNK_CHARACTERS = 4096, 512, 1_000_000
-_MEASURED = 16
+_CHUNK_VALUES = 250_000
+_MOST_KEPT, _MEASURED = 20, 16
 
 
 class Model:
@@ -46,6 +50,7 @@ class Model:
         self.folder = folder
         self.choices = choices.suited_to(task)
         self._batch_size = choices.model.predict_batch_size
+        self._has_told_mismatch = False
 
     def predict(self, inputs: str | Iterable[str | Sequence[str]]) -> Any:
         """One output per input, in order. A bare string gives a bare output."""
@@ -57,8 +62,28 @@ class Model:
         return chain.from_iterable(self.predict_chunks(inputs))
 
     def predict_chunks(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[list[Any]]:
+        """An output that is a dict gains `characters_read` if its input was not read whole."""
         self.task.require_predictions()
-        return self._output_chunks(inputs)
+
+        def marked(task: Task, rows: list[Row], outputs: list[Any]) -> list[Any]:
+            if not isinstance(outputs[0], dict):
+                return outputs
+            pairs = zip(outputs, task.characters_read(rows), strict=True)
+            return [output if count is None else output | {READ: count} for output, count in pairs]
+
+        return starmap(marked, self._output_chunks(inputs))
+
+    def counted_chunks(self, inputs: Iterable[Any]) -> Iterator[list[tuple[Any, int | None]]]:
+        """Each output, of any kind, with its input's `characters_read`."""
+        self.task.require_predictions()
+        return (
+            list(zip(outputs, task.characters_read(rows), strict=True))
+            for task, rows, outputs in self._output_chunks(inputs)
+        )
+
+    @property
+    def results_per_input(self) -> int:
+        return self.task.decoder.results if self.task.decoder else 1
 
     def varied(self, **settings: Any) -> "Model":
         """The same weights, with other settings for decoding."""
@@ -111,11 +136,17 @@ class Model:
             return task
         kind: type[EmbeddingTask] = registry().load("task", registry().data["embedder"])
         settings = pick(kind.Settings, {"max_length": getattr(task.settings, "max_length", None)})
-        return kind(settings, task.backbone, task.tokenizer, None, TaskState())
+        facts = {key: value for key, value in task.facts.items() if key == "long_texts"}
+        return kind(settings, task.backbone, task.tokenizer, None, TaskState(facts=facts))
 
     def evaluate(self, data: Data, columns: ColumnChoice = None, **reading: Any) -> Evaluation:
         """Score a file, or rows of inputs and reference."""
-        return self.evaluate_rows(labelled_rows(data, type(self.task), columns, **reading))
+        rows = labelled_rows(data, type(self.task), columns, **reading)
+        return self.evaluate_rows(rows, strict=True)
+
+    def metrics_for(self, references: Sequence[Any]) -> dict[str, Metric]:
+        names = self.task.metrics_for(references, self.choices.model.metric)
+        return make_metrics({**self.choices.values, "metric": list(names)})
 
     def count_questions(self, rows: list[Row]) -> int:
         if isinstance(self.task, PretrainingTask):
@@ -129,7 +160,7 @@ class Model:
                 f"The model reads {len(self.task.input_columns)} texts a row, and the data to "
                 f"score has {len(inputs[0])}. Check its columns, or pass --columns."
             )
-        for name, metric in self.choices.metrics.items():
+        for name, metric in self.metrics_for(references).items():
             sample = metric_inputs(name, metric, references, "reference")[:1]
             if metric.takes is object:  # then only computing shows whether it suits them
                 metric.compute(
@@ -137,26 +168,55 @@ class Model:
                 )
         return inputs, references
 
-    def evaluate_rows(self, rows: list[Row], calibrate: bool = False) -> Evaluation:
-        if isinstance(self.task, PretrainingTask):
-            return self._measure(self.task, rows)
+    def evaluate_rows(
+        self, rows: list[Row], calibrate: bool = False, strict: bool = False
+    ) -> Evaluation:
+        """Scores that mean nothing are refused if `strict`. A run says so once, and goes on."""
+        task = self.task
+        if isinstance(task, PretrainingTask):
+            return self._measure(task, rows)
         inputs, references = self.questions(rows)
-        outputs = [
-            self.task.best_output(output)
-            for chunk in self._output_chunks(inputs)
-            for output in chunk
-        ]
-        if calibrate:
-            outputs = self.task.calibrate(outputs, references)
-        metrics = self.choices.metrics
+        metrics = self.metrics_for(references)
+        outputs = task.retrieve(inputs, references, self.embed, calibrate)
+        if outputs is None:
+            chunks = (own for _, _, own in self._output_chunks(inputs))
+            outputs = [self._scored_part(output, metrics) for own in chunks for output in own]
+            outputs = task.calibrate(outputs, references) if calibrate else outputs
+            counts = self.characters_read(inputs)
+        else:
+            counts = self.characters_embedded([row[0] for row in inputs], "query")
+        if problem := mismatch(metrics, outputs, references, task.facts.get("labels", ())):
+            if strict:
+                raise NlpkitError(f"{problem} Use the model's names for them, or pass --columns.")
+            if not self._has_told_mismatch:
+                logger.warning("%s The model is poor, or the data names them otherwise.", problem)
+            self._has_told_mismatch = True
         scores, merit = apply_metrics(metrics, outputs, references)
-        trivial = self.task.baseline(inputs)
-        baseline = apply_metrics(metrics, trivial, references)[0] if trivial else {}
+        baseline = {}
+        if trivial := task.baseline(inputs):
+            with suppress(NlpkitError):  # a copy of a long input may be more than a metric takes
+                baseline = apply_metrics(metrics, trivial, references)[0]
         examples = [
             {"input": " | ".join(map(_shown, row)), "output": a, "reference": b}
             for row, a, b in zip(inputs, outputs, references, strict=True)
         ]
-        return Evaluation(len(inputs), scores, baseline, self.task.baseline_name, merit, examples)
+        cut = sum(count is not None for count in counts)
+        return Evaluation(len(inputs), scores, baseline, task.baseline_name, merit, examples, cut)
+
+    def _scored_part(self, output: Any, metrics: dict[str, Metric]) -> Any:
+        """Every row's output is kept, so of many classes' values only the highest are."""
+        output = self.task.best_output(output)
+        if not isinstance(output, dict) or self.task.values_per_output <= _MOST_KEPT:
+            return output
+        read = {metric.reads for metric in metrics.values()}
+        return {
+            field: {
+                label: value[label] for label in nlargest(_MOST_KEPT, value, key=value.__getitem__)
+            }
+            if isinstance(value, dict) and field not in read
+            else value
+            for field, value in output.items()
+        }
 
     def _measure(self, task: PretrainingTask, documents: list[Row]) -> Evaluation:
         """Held-out losses and accuracies, with the same random choices every time."""
@@ -175,15 +235,21 @@ class Model:
         scores = task.summarise({name: float(t / n) for name, (t, n) in totals.items() if n})
         return Evaluation(len(examples), scores, {}, task.baseline_name, -scores["loss"])
 
-    def _output_chunks(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[list[Any]]:
+    def _output_chunks(
+        self, inputs: Iterable[str | Sequence[str]]
+    ) -> Iterator[tuple[Task, list[Row], list[Any]]]:
+        """Each chunk's rows and outputs, with a view of the task that has them tokenized."""
+
         def outputs(task: Task, rows: list[Row]) -> list[Any]:
             return task.predict(rows, self._batch_size)
 
         size = _GENERATED_CHUNK_ROWS if self.task.predicts_tokens() else _CHUNK_ROWS
-        size *= self.task.backend.world
+        size = min(
+            size * self.task.backend.world, _CHUNK_VALUES // self.task.values_per_output or 1
+        )
         chunks = _chunks(inputs, self.task.input_columns, size)
         for task, chunk in tokenized_ahead(chunks, self.task):
-            yield self._shared(chunk, partial(outputs, task))
+            yield task, chunk, self._shared(chunk, partial(outputs, task))
 
     def _shared(self, rows: list[Row], compute: Callable[[list[Row]], Any]) -> Any:
         """Each process computes its share, and all get every result, in order."""

@@ -1,41 +1,90 @@
 """Score predictions against references."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from numbers import Real
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
-from nlpkit.core.task import Column
-from nlpkit.engine.data import input_file
-from nlpkit.engine.outputs import is_several, unguarded
+from nlpkit.engine.scored_files import read_scored_files as read_scored_files
 from nlpkit.engine.settings import make_metrics, refuse_unknown
-
-_PREDICTION = Column("prediction", ("output", "hypothesis", "score"))
-_LABELS = ("label", "标签", "score")
-_TEXTS = ("title", "summary", "标题", "摘要", "output")
-_REFERENCE = Column("reference", ("target", "tgt", "restored", "right_data", *_LABELS, *_TEXTS))
+from nlpkit.helpers.labels import is_number
 
 
 def score(
     metric: str | Sequence[str],
-    predictions: Sequence[Any],
-    references: Sequence[Any],
+    predictions: Iterable[Any],
+    references: Iterable[Any],
     **settings: Any,
 ) -> dict[str, float]:
-    """Named scores, by one metric or several."""
+    """Named scores, by one metric or several. Each side is a list, an array or a Series."""
     metrics = make_metrics({"metric": metric, **settings})
     if not metrics:
         raise NlpkitError("Name at least one metric.")
     refuse_unknown(settings, [part.settings for part in metrics.values()], training=False)
-    if isinstance(predictions, str) or isinstance(references, str):
-        raise NlpkitError("Give the predictions and the references as lists.")
-    if len(predictions) != len(references) or not len(references):
+    predicted, wanted = _listed(predictions, "predictions"), _listed(references, "references")
+    if len(predicted) != len(wanted) or not wanted:
         raise NlpkitError(
-            f"There are {len(predictions)} predictions and {len(references)} references. "
+            f"There are {len(predicted)} predictions and {len(wanted)} references. "
             "Scoring needs one prediction per reference, and at least one."
         )
-    return apply_metrics(metrics, predictions, references)[0]
+    for name, own in metrics.items():
+        if own.takes is object:
+            _refuse_gaps(name, metric_inputs(name, own, predicted, "prediction"), "prediction")
+            _refuse_gaps(name, metric_inputs(name, own, wanted, "reference"), "reference")
+    known = predicted[0].get("probabilities") or () if isinstance(predicted[0], dict) else ()
+    if problem := mismatch(metrics, predicted, wanted, known):
+        raise NlpkitError(f"{problem} Give both the same names, or choose others with --columns.")
+    return apply_metrics(metrics, predicted, wanted)[0]
+
+
+def _listed(values: Any, side: str) -> list[Any]:
+    is_table = hasattr(values, "columns") or hasattr(values, "column_names")
+    if is_table or isinstance(values, str | bytes | Mapping | Set) or not np.iterable(values):
+        raise NlpkitError(
+            f"Give the {side} as a list, an array or one column of a table, not as a "
+            f"{type(values).__name__}."
+        )
+    items = _plain(values if hasattr(values, "__array__") else list(values))
+    is_column = getattr(values, "shape", ())[1:] == (1,)
+    return [item[0] for item in items] if is_column else list(items)
+
+
+def _plain(value: Any) -> Any:
+    """As Python's own types. A float32 becomes the number that it prints as."""
+    if isinstance(value, np.floating):
+        return float(str(value))
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        if array.dtype.kind not in "fO":
+            return array.tolist()
+        return list(map(_plain, array)) if array.ndim else _plain(array[()])
+    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _refuse_gaps(name: str, values: Sequence[Any], side: str) -> None:
+    """A table's missing value is saved as an empty cell or as "nan", which is no class."""
+    texts = [value.strip().lower() if isinstance(value, str) else value for value in values]
+    are_numbers = all(text == "" or is_number(text) for text in texts)
+    gaps = ("", "nan") if are_numbers else ("",) if side == "reference" else ()
+    if missing := [n for n, text in enumerate(texts, 1) if text in gaps]:
+        raise NlpkitError(f"{name} can't score {side} {missing[0]}, which is missing.")
+
+
+def mismatch(
+    metrics: Mapping[str, Metric],
+    predictions: Sequence[Any],
+    references: Sequence[Any],
+    known: Collection[str],
+) -> str | None:
+    """Why these can't be scored against each other, or None. `known` are the model's labels."""
+    sides = _sides(metrics, predictions, references)
+    problems = (metric.mismatch(*sides[name], known) for name, metric in metrics.items())
+    return next(filter(None, problems), None)
 
 
 def apply_metrics(
@@ -43,53 +92,54 @@ def apply_metrics(
 ) -> tuple[dict[str, float], float]:
     """All the scores, and one number from the first metric that is higher when it is better."""
     scores: dict[str, float] = {}
-    merits = []
+    merits, sides = [], _sides(metrics, predictions, references)
     for name, metric in metrics.items():
-        found = metric.compute(
-            metric_inputs(name, metric, predictions, "prediction"),
-            metric_inputs(name, metric, references, "reference"),
-        )
+        found = metric.compute(*sides[name])
         merits.append(fmean(found.values()) * (1 if metric.higher_is_better else -1))
         prefix = f"{name}/" if scores.keys() & found.keys() else ""
         scores |= {prefix + key: float(value) for key, value in found.items()}
     return scores, merits[0]
 
 
+def _sides(
+    metrics: Mapping[str, Metric], predictions: Sequence[Any], references: Sequence[Any]
+) -> dict[str, tuple[list[Any], list[Any]]]:
+    return {
+        name: (
+            metric_inputs(name, metric, predictions, "prediction"),
+            metric_inputs(name, metric, references, "reference"),
+        )
+        for name, metric in metrics.items()
+    }
+
+
 def metric_inputs(name: str, metric: Metric, items: Sequence[Any], side: str) -> list[Any]:
-    values = []
+    """What the metric is given of each prediction or reference, every one checked."""
+    field, values = metric.reads, []
+    if side == "prediction" and all(isinstance(item, dict) for item in items):
+        field = metric.predicted_field(items)
     for n, item in enumerate(items, 1):
-        value = item.get(metric.reads) if isinstance(item, dict) else item
+        value = item.get(field) if isinstance(item, dict) else item
         several = side == "reference" and metric.takes is str and isinstance(value, list) and value
         options = several or [value]
-        if not all(option is not None and isinstance(option, metric.takes) for option in options):
+        if any(map(_is_missing, options)):
             raise NlpkitError(
-                f"{name} can't score {side} {n}, {str(item)[:60]}. "
-                "Mend it, or choose another --metric."
+                f"{name} can't score {side} {n}, which is missing or NaN: {item!s:.60}"
+            )
+        if not all(isinstance(option, metric.takes) for option in options):
+            raise NlpkitError(
+                f"{name} can't score {side} {n}, {item!s:.60}. Mend it, or choose another --metric."
+            )
+        if (most := metric.most_characters) and (length := max(map(len, options))) > most:
+            raise NlpkitError(
+                f"{name} scores texts of up to {most:,} characters, and {side} {n} has "
+                f"{length:,}. Split it."
             )
         values.append(options if side == "reference" and metric.several_references else options[0])
     return values
 
 
-def read_scored_files(
-    predictions: str, references: str, columns: str | None, **reading: Any
-) -> tuple[list[Any], list[Any]]:
-    """`columns` is "A,B", one for each file. Either side may be left empty."""
-    predicted, _, wanted = (columns or "").partition(",")
-    return _column(predictions, _PREDICTION, predicted, reading), _column(
-        references, _REFERENCE, wanted, reading
-    )
-
-
-def _column(path: str, column: Column, choice: str, reading: dict[str, Any]) -> list[Any]:
-    """Reads `predict`'s records too: the first of several texts, and the score beside a label."""
-    items = []
-    usage = "PREDICTION,REFERENCE (either may be empty)"
-    for value, record in input_file(
-        path, [column], [], choice or None, usage, **reading
-    ).raw_entries():
-        if column is _PREDICTION and is_several(value):
-            value = value[0]
-        value = unguarded(path, value) if "output" in record else value
-        with_score = {"label": value, "score": record.get("score", value)}
-        items.append(with_score if "score" in record and not choice else value)
-    return items
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, Real):
+        return math.isnan(value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")  # pandas' own gaps

@@ -6,6 +6,7 @@ from statistics import fmean
 from rapidfuzz.distance import Levenshtein
 
 from nlpkit.core.metric import Metric
+from nlpkit.plugins.metrics.overlap import MOST_CHARACTERS
 
 
 class ExactMatch(Metric):
@@ -20,6 +21,7 @@ class ExactMatch(Metric):
 
 class CharacterErrorRate(Metric):
     higher_is_better = False
+    most_characters = MOST_CHARACTERS
     takes = str
     several_references = True
 

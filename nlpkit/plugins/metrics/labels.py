@@ -1,27 +1,46 @@
-"""Metrics for labels and labelled spans."""
+"""Metrics for labels, and for entities given as spans or as tags."""
 
-import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from statistics import fmean
 from typing import Any
 
-from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
-from nlpkit.helpers.text import truth
+from nlpkit.helpers.labels import comparable, label_text
+from nlpkit.helpers.tags import groups
 
-logger = logging.getLogger(__name__)
+
+class LabelMetric(Metric):
+    def mismatch(
+        self, predictions: Sequence[Any], references: Sequence[Any], known: Collection[str]
+    ) -> str | None:
+        predicted, wanted = map(set, comparable(predictions, references))
+        possible = set(map(label_text, known))
+        if isinstance(example := next(iter(wanted)), bool):
+            return None
+        if isinstance(example, frozenset):
+            predicted, wanted = (
+                {s[2] for row in side for s in row} for side in (predicted, wanted)
+            )
+            possible = {label for tag in known for _, _, label in groups([tag])}
+            predicted = predicted or possible
+        if not predicted or not wanted or wanted & (predicted | possible):
+            return None
+        return (
+            f"The predictions ({_some(predicted)}) and the references ({_some(wanted)}) have no "
+            "label in common."
+        )
 
 
-class Accuracy(Metric):
+class Accuracy(LabelMetric):
     def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
-        predicted, wanted = _comparable(predictions, references)
+        predicted, wanted = comparable(predictions, references)
         return {"accuracy": fmean(p == w for p, w in zip(predicted, wanted, strict=True))}
 
 
-class F1(Metric):
+class F1(LabelMetric):
     def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
-        predicted, wanted = _comparable(predictions, references)
+        predicted, wanted = comparable(predictions, references)
         pairs = list(zip(predicted, wanted, strict=True))
         if isinstance(wanted[0], frozenset):
             found = sum(len(p & w) for p, w in pairs)
@@ -31,35 +50,6 @@ class F1(Metric):
         return {"f1": fmean(2 * hits[label] / max(1, mentions[label]) for label in classes)}
 
 
-def _comparable(*sides: Sequence[Any]) -> list[list[Any]]:
-    """Spans as sets, yes-or-no labels as booleans however they are spelled, the rest as text."""
-    values = [value for side in sides for value in side]
-    if all(isinstance(value, list) for value in values):
-        return [[frozenset(map(_span, spans)) for spans in side] for side in sides]
-    if any(isinstance(value, list) for value in values):
-        raise NlpkitError("Spans can't be compared with tags or labels. Use `nlpkit evaluate`.")
-    if all(truth(value) is not None for value in values):
-        return [list(map(truth, side)) for side in sides]
-    predicted, wanted = (list(map(_label, side)) for side in sides)
-    if set(predicted).isdisjoint(wanted):
-        logger.warning(
-            "No predicted label, such as %.30r, is among the references, such as %.30r. "
-            "The model is poor, or the two use different names.",
-            predicted[0],
-            wanted[0],
-        )
-    return [predicted, wanted]
-
-
-def _span(span: Any) -> tuple[Any, ...]:
-    try:
-        return span["start"], span["end"], span["label"]
-    except (TypeError, LookupError) as error:
-        raise NlpkitError(
-            f"A list must hold spans, each with a start, an end and a label, not {span!r:.60}. "
-            "To score a model against tags, use `nlpkit evaluate`."
-        ) from error
-
-
-def _label(value: Any) -> str:
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+def _some(labels: Collection[Any]) -> str:
+    shown = [f"{label!r:.30}" for label in sorted(labels, key=str)[:3]]
+    return ", ".join(shown) + ", …" * (len(labels) > len(shown))

@@ -13,6 +13,9 @@ from nlpkit.core.metric import Metric
 from nlpkit.core.settings import Settings
 from nlpkit.helpers.text import IDEOGRAPH
 
+# Aligning two texts takes time by the square of their length, and can't be interrupted.
+MOST_CHARACTERS = 100_000
+
 # Ideographs, then Thai and Lao, Tibetan and Burmese, Khmer, and kana.
 _UNSPACED = re.compile(f"{IDEOGRAPH.pattern}|[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")
 
@@ -27,6 +30,7 @@ class OverlapMetric(Metric):
     Settings = OverlapSettings
     takes = str
     several_references = True
+    most_characters = MOST_CHARACTERS
     names: ClassVar[tuple[str, ...]]
 
     def compute(

@@ -18,7 +18,7 @@ class RougeSets(OverlapMetric):
         if len(prediction) + len(reference) > _MOST_UNITS:
             raise NlpkitError(
                 f"rouge-sets can't score a pair of over {_MOST_UNITS} characters or words in all. "
-                "Use --metric rouge, which has no limit."
+                "Use --metric rouge, which takes far longer texts."
             )
         [scores] = rouge.Rouge().get_scores(" ".join(prediction), " ".join(reference))
         return [scores[name]["f"] for name in self.names]

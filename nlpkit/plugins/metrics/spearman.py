@@ -1,6 +1,6 @@
 """Spearman's rank correlation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,22 @@ import numpy as np
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.labels import is_number
 
 
 class Spearman(Metric):
     reads = "score"
+
+    def predicted_field(self, predictions: Sequence[Mapping[str, Any]]) -> str:
+        """A classifier's score is its confidence, so its labels are ranked instead."""
+        if any(len(own.get("probabilities") or ()) > 1 for own in predictions):
+            return "label"
+        pairs: list[Any] = [(own.get("score"), own.get("label")) for own in predictions]
+        if all(is_number(score) and is_number(label) for score, label in pairs):
+            # A score that decides the label, as a cosine does, puts the labels in order.
+            labels = [label for _, label in sorted((float(a), float(b)) for a, b in pairs)]
+            return "score" if labels == sorted(labels) else "label"
+        return "score" if any(score is not None for score, _ in pairs) else "label"
 
     def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
         a, b = _centred_ranks(predictions), _centred_ranks(references)

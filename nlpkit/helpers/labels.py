@@ -1,0 +1,85 @@
+"""Labels, spans and tags in a form in which equal answers compare equal."""
+
+import re
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.helpers.tags import TAG, groups
+from nlpkit.helpers.text import TOKEN_SEPARATOR, truth
+
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
+_MIXED = "Spans can't be compared with tags or labels. Use `nlpkit evaluate`."
+
+
+def comparable(predictions: Sequence[Any], references: Sequence[Any]) -> list[list[Any]]:
+    """Both sides, with entities as sets, yes-or-no labels as booleans, and the rest as text."""
+    sides = (predictions, references)
+    is_list = {isinstance(value, list) for value in chain(*sides)}
+    if any(map(are_tags, sides)):
+        if any(map(_are_spans, sides)):
+            raise NlpkitError(_MIXED)
+        return _entities(predictions, references)
+    if is_list == {True}:
+        return [[frozenset(map(_span, spans)) for spans in side] for side in sides]
+    if True in is_list:
+        raise NlpkitError(_MIXED)
+    labels = [list(map(label_text, side)) for side in sides]
+    if all(truth(label) is not None for label in chain(*labels)):
+        return [list(map(truth, side)) for side in labels]
+    return labels
+
+
+def label_text(value: Any) -> str:
+    """1.0 is the label 1, as a table with a gap makes floats of integers. 007 stays 007."""
+    text = str(value).strip()
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(text)) else text
+
+
+def is_number(value: Any) -> bool:
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def are_tags(rows: Sequence[Any]) -> bool:
+    """Whether the rows are sentences' tags. Rows of one word each, such as S, M, L, are labels."""
+    sentences = list(map(_tags, rows))
+    if all(len(tags) < 2 for tags in sentences):
+        return False
+    fits = [isinstance(tag, str) and bool(TAG.fullmatch(tag)) for tag in chain(*sentences)]
+    return 2 * sum(fits) > len(fits)
+
+
+def _are_spans(rows: Sequence[Any]) -> bool:
+    return all(isinstance(row, list) and all(isinstance(x, dict) for x in row) for row in rows)
+
+
+def _tags(row: Any) -> list[Any]:
+    return row if isinstance(row, list) else str(row).replace(TOKEN_SEPARATOR, " ").split()
+
+
+def _entities(predictions: Sequence[Any], references: Sequence[Any]) -> list[list[Any]]:
+    sides = [list(map(_tags, side)) for side in (predictions, references)]
+    for n, (predicted, wanted) in enumerate(zip(*sides, strict=True), 1):
+        for tag in (*predicted, *wanted):
+            if not TAG.fullmatch(str(tag)):
+                raise NlpkitError(f"Row {n} has {tag!r:.40}, not a tag such as O, B-PER or I-PER.")
+        if len(predicted) != len(wanted):
+            raise NlpkitError(
+                f"Row {n} has {len(predicted)} predicted tags and {len(wanted)} reference tags. "
+                "Both need one tag for each token."
+            )
+    return [[frozenset(groups(tags)) for tags in side] for side in sides]
+
+
+def _span(span: Any) -> tuple[Any, ...]:
+    try:
+        return span["start"], span["end"], span["label"]
+    except (TypeError, LookupError) as error:
+        raise NlpkitError(
+            f"A list must hold tags, or spans with a start, an end and a label, not {span!r:.60}."
+        ) from error
