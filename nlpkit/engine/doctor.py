@@ -9,7 +9,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import KINDS, Entry, registry
 
 _EXTRAS = {
-    "serve": ("fastapi", "uvicorn"),
+    "serve": ("fastapi", "greenlet", "uvicorn"),
     "transformers": ("transformers",),
     "paddlenlp": ("paddlenlp",),
 }

@@ -91,7 +91,8 @@ class Identity:
         }
 
     def _left_to(self, record: dict[str, Any]) -> set[str]:
-        return set(record["defaults"]) & self.values.keys() - self.given - {"backbone"}
+        shared = set(record["defaults"]) & record.keys() & self.values.keys()
+        return shared - self.given - {"backbone"}
 
 
 def _is_setting(key: str) -> bool:

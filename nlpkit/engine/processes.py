@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from nlpkit.core.errors import NlpkitError
+from nlpkit.engine.files import writing
 from nlpkit.engine.interruption import Interrupted, Signals
 from nlpkit.helpers.cores import thread_count
 
@@ -54,12 +55,15 @@ def launch(
     shares_stdin: bool = False,
 ) -> Any:
     """Call `job` in `count` processes on this machine, and return the first one's result."""
+    if sys.platform == "win32":  # It has no signal to pass on, nor a way to pass a pipe.
+        raise NlpkitError("On Windows, nlpkit can't start several processes. Leave out --devices.")
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (scratch / "job").write_bytes(pickle.dumps((job, arguments, on_step is not None)))
-        with (scratch / "stdin").open("wb") as copy:
-            if shares_stdin:
-                shutil.copyfileobj(sys.stdin.buffer, copy)
+        with writing(Path(tempfile.gettempdir())):
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            (scratch / "job").write_bytes(pickle.dumps((job, arguments, on_step is not None)))
+            with (scratch / "stdin").open("wb") as copy:
+                if shares_stdin:
+                    shutil.copyfileobj(sys.stdin.buffer, copy)
         events, sending = os.pipe()
         environment = _environment(count, scratch)
         workers = []
