@@ -183,6 +183,12 @@ def test_a_broken_plugin_is_caught(kind, plugin, promise, offer, monkeypatch):
         getattr(testing, f"check_{kind}")("broken", **arguments.get(kind, {}))
 
 
+@pytest.mark.parametrize("model_types", [["gpt2", "t5"], []])
+def test_a_task_that_no_model_type_suits_does_not_pass(model_types):
+    with pytest.raises(AssertionError, match="can do masking"):
+        testing.check_task("ernie-pretrain", model_types=model_types)
+
+
 def test_a_broken_backend_is_caught(backend_name, offer):
     class Uncentred(registry().load("backend", backend_name)):
         def layer_norm(self, x, weight, bias, eps):

@@ -1,7 +1,9 @@
 """Every task, on every family of backbone, on every backend, from the registry."""
 
+from contextlib import suppress
+
 import pytest
-from support import demo_rows, invoke, tiny_for
+from support import demo_rows, invoke, make_backend, tiny_for
 
 import nlpkit
 from nlpkit.core.backbone import ABILITIES
@@ -43,8 +45,19 @@ def cells(possible):
     ]
 
 
+@pytest.fixture
+def backends(device):
+    """All that have the device. `check_task` compares only those that it is given together."""
+    found = []
+    for name in ("torch", "paddle"):
+        with suppress(pytest.skip.Exception):
+            make_backend(name, device)
+            found.append(name)
+    return found or pytest.skip(f"No backend has a {device}")
+
+
 @pytest.mark.parametrize(("task", "model_type"), cells(possible=True))
-def test_it_memorises_and_loads_again(task, model_type, backend, backend_name):
+def test_it_memorises_and_loads_again_alike_on_each_backend(task, model_type, backends, device):
     pretrains, generates = not TASKS[task].metrics, TASKS[task].decoder_name
     rows = ROWS.get(task) or (
         PAIRS if generates else DOCUMENTS if pretrains else demo_rows(task, 8)
@@ -52,11 +65,11 @@ def test_it_memorises_and_loads_again(task, model_type, backend, backend_name):
     settings = {"metric": "exact-match", "max_length": 32} if generates else {}
     if task == "ernie-pretrain":
         settings = {"stages": "masking+capitalisation+token-document+reordering+distance+discourse"}
-    where = {"model_types": [model_type], "backends": [backend_name], "device": backend.device}
-    [scores] = check_task(
-        task, rows, max_steps=30 if pretrains else 70, **where, **settings
-    ).values()
-    assert pretrains or next(scores[name] for name in MEMORISED if name in scores) == 1
+    where = {"model_types": [model_type], "backends": backends, "device": device}
+    scores = check_task(task, rows, max_steps=30 if pretrains else 70, **where, **settings)
+    assert list(scores) == [(model_type, name) for name in backends]
+    for own in scores.values():
+        assert pretrains or next(own[name] for name in MEMORISED if name in own) == 1
 
 
 @pytest.mark.parametrize(("task", "model_type"), cells(possible=False))
@@ -72,7 +85,7 @@ def test_an_impossible_pairing_is_refused_before_weights_load(task, model_type, 
 def test_the_copy_mechanism_suits_every_family(task, model_type):
     settings = {"copy": True, "metric": "exact-match", "max_length": 32, "max_steps": 70}
     scores = check_task(task, PAIRS, model_types=[model_type], **settings)
-    assert [own["exact-match"] for own in scores.values()] == [1] * len(scores)
+    assert {own["exact-match"] for own in scores.values()} == {1}
 
 
 def test_summaries_take_lists_of_sentences_and_of_references(tmp_path):

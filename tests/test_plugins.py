@@ -36,7 +36,7 @@ def test_every_kind_and_the_example_pass_their_own_tests(tmp_path):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     command = [sys.executable, "-m", "pytest", "-q", *folders]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
-    assert "11 passed" in done.stdout, done.stdout
+    assert not done.returncode and "11 passed" in done.stdout, done.stdout
 
 
 def test_a_metric_and_a_task_are_short_and_import_no_framework():

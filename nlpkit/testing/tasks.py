@@ -43,11 +43,12 @@ def check_task(
     kind: type[Task] = registry().load("task", name)
     rows = list(rows or kind.demo()[:_ROWS])
     recipe = {"max_steps": 20, "batch_size": len(rows), "lr": 5e-3, "weight_decay": 0, "dropout": 0}
+    families = {name: registry().load("backbone", name).family for name in model_types}
+    suited = [name for name, family in families.items() if kind.needs in ABILITIES[family]]
+    expect(suited, f"one of the model types {list(model_types)} can do {kind.needs}")
     scores = {}
     with tempfile.TemporaryDirectory() as scratch:
-        for model_type in model_types:
-            if kind.needs not in ABILITIES[registry().load("backbone", model_type).family]:
-                continue
+        for model_type in suited:
             texts = (text for row in rows for text in row)
             backbone = tiny_model(Path(scratch) / model_type, model_type, texts)
             first_losses = []
