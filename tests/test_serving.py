@@ -1,61 +1,59 @@
-"""A real server, over loopback, and its page in a real browser."""
+"""A real server, over loopback."""
 
 import json
 import os
-import shutil
+import random
 import signal
-import subprocess
-import sys
-import threading
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
-from support import demo_rows, tiny_for
+from servers import models_to_serve, serving
+from support import CHARACTERS
 
 import nlpkit
-from nlpkit.serving.batcher import Batcher, QueueFullError
 
-httpx = pytest.importorskip("httpx")
-pytest.importorskip("fastapi")
+HEADERS = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+HALF_SENT = (HEADERS, HEADERS + b'Content-Length: 50\r\n\r\n{"inputs": ')
 
-HTML = "<img src=x onerror=\"document.title='ran'\"><b>你好</b>"
+
+def random_texts(count, length):
+    rng = random.Random(0)
+    return ["".join(rng.choices(CHARACTERS, k=length)) for _ in range(count)]
+
+
+def as_request(body):
+    content = json.dumps(body, ensure_ascii=False).encode()
+    return HEADERS + b"Content-Length: %d\r\n\r\n" % len(content) + content
 
 
 @contextmanager
-def serving(*arguments):
-    command = [sys.executable, "-m", "nlpkit", "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(
-        [*command, "--precision", "fp32", "--json"], stdout=subprocess.PIPE
-    ) as server:
-        try:
-            url = json.loads(server.stdout.readline())["url"]
-            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
-                client.server = server
-                yield client
-        finally:
-            server.kill()
+def sending(client, data):
+    """Send these bytes to the client's server, and give the stream of its reply."""
+    with socket.create_connection((client.base_url.host, client.base_url.port), 60) as connection:
+        connection.sendall(data)
+        with connection.makefile("rb") as reply:
+            yield reply
 
 
-@pytest.fixture(scope="session")
+def unanswered(client):
+    return client.get("/health").json()["unanswered"]
+
+
+def wait_until_unanswered(client, count):
+    for _ in range(3000):
+        if unanswered(client) == count:
+            return
+        time.sleep(0.005)
+    pytest.fail(f"The server never had {count} unanswered inputs.")
+
+
+@pytest.fixture(scope="module")
 def models(tmp_path_factory, copiers, tiny_bert):
-    root, rows = tmp_path_factory.mktemp("served"), demo_rows("tag", 60)
-    settings = {"max_steps": 60, "eval_steps": 60, "lr": 3e-3}
-    nlpkit.run(
-        "tag", rows, backbone=tiny_for(root / "base", "bert", rows), out=root / "tagger", **settings
-    )
-    nlpkit.run("classify", backbone=tiny_bert, max_steps=1, out=root / "labeller")
-    nlpkit.Index(root / "index", tiny_bert).add(["公司中标", HTML, "加微信"])
-    named = {
-        "writer": copiers["ernie-gen"],
-        "restorer": copiers["unilm-sms"],
-        "embedder": tiny_bert,
-    }
-    for name, folder in named.items():
-        shutil.copytree(folder, root / name)
-    return {name: root / name for name in (*named, "tagger", "labeller", "index")}
+    return models_to_serve(tmp_path_factory, copiers, tiny_bert)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +83,9 @@ def test_the_openai_client(encoding, client, models):
     np.testing.assert_allclose([item.embedding for item in answer.data], expected, atol=1e-5)
     assert answer.usage.prompt_tokens == 6
     assert {model.id for model in theirs.models.list()} == set(models)
-    with pytest.raises(openai.NotFoundError, match=r"no model 'absent'.*one of: embedder, index"):
+    with pytest.raises(
+        openai.NotFoundError, match=r"no model 'absent'.*one of: embedder, matcher, index"
+    ):
         theirs.embeddings.create(model="absent", input="你好")
 
 
@@ -108,10 +108,13 @@ def test_search_health_and_openapi(client):
         ({"inputs": ["\ud83d"]}, 400, "half of a character"),
         ({"inputs": [1]}, 422, '"inputs" must be a text or a list of texts.'),
         ({"prompt": "a"}, 422, '"inputs": Field required. "prompt": Extra'),
-        ({"inputs": ["a"], "model": None}, 400, "one of: writer, restorer, tagger, labeller."),
+        ({"inputs": ["a"], "model": None}, 400, "restorer, tagger, labeller, matcher, titler."),
         ({"inputs": ["a"], "model": "index"}, 400, "to /search"),
         ({"inputs": ["a"], "model": "embedder"}, 400, "no threshold"),
         ({"inputs": ["a"], "model": "tagger", "n": 2}, 400, "doesn't generate, so it takes no n"),
+        ({"inputs": ["a"], "model": "tagger", "seed": 1}, 400, "so it takes no seed"),
+        ({"inputs": ["a"], "seed": 1}, 400, "A seed is for samples. To have restorer sample, add"),
+        ({"inputs": ["a"], "text": "b"}, 422, '"text": Extra'),
     ],
 )
 def test_a_bad_request_is_told_why(body, status, message, client):
@@ -156,14 +159,14 @@ def test_another_site_cannot_use_a_server_with_no_key(client):
 
 
 def test_a_key_a_full_queue_and_a_shutdown_that_finishes(models):
-    with serving(models["writer"], "--api-key", "secret", "--set", "max_queue=200") as own:
+    limits = "--set", "max_queue=200", "--set", "grace_seconds=600"
+    with serving(models["writer"], "--api-key", "secret", *limits) as own:
         assert own.post("/predict", json={"inputs": "你好"}).status_code == 401
         own.headers["Authorization"] = "Bearer secret"
         slow = {"inputs": [f"{n}公司中标" * 9 for n in range(200)], "n": 8}
         with ThreadPoolExecutor(1) as pool:
             accepted = pool.submit(own.post, "/predict", json=slow)
-            while not own.get("/health").json()["unanswered"]:
-                time.sleep(0.002)
+            wait_until_unanswered(own, 200)
             assert own.post("/predict", json={"inputs": "你好"}).status_code == 429
             own.server.send_signal(signal.SIGTERM)
             assert len(accepted.result().json()["outputs"]) == 200
@@ -178,111 +181,114 @@ def test_an_idle_server_stops_on_a_signal(number, tiny_bert):
         assert own.server.wait(60) == 0
 
 
-def test_an_idle_batcher_hears_a_signal_that_another_thread_was_given():
-    batcher, closed_by = Batcher(most_waiting=1), []
-
-    def close(name):
-        closed_by.append(name)
-        batcher.close()
-
-    earlier = signal.signal(signal.SIGTERM, lambda *_: close("signal"))
-    rescue = threading.Timer(30, close, ["rescue"])
-    try:
-        rescue.start()
-        threading.Timer(0.1, signal.raise_signal, [signal.SIGTERM]).start()
-        batcher.work()
-    finally:
-        rescue.cancel()
-        signal.signal(signal.SIGTERM, earlier)
-    assert closed_by == ["signal"]
+def test_long_requests_let_others_by_and_are_dropped_when_their_clients_leave(models):
+    many = {"model": "restorer", "inputs": random_texts(256, 1300), "n": 8}
+    one = {"model": "restorer", "inputs": random_texts(1, 20_000), "n": 8}
+    with serving(models["restorer"], models["labeller"]) as own:
+        for body in (one, many):
+            with sending(own, as_request(body)):
+                wait_until_unanswered(own, len(body["inputs"]))
+                for small in ({"model": "labeller"}, {"model": "restorer", "n": 8}):
+                    assert own.post("/predict", json={"inputs": "你好", **small}).status_code == 200
+                assert unanswered(own) == len(body["inputs"])
+            wait_until_unanswered(own, 0)
+        own.server.send_signal(signal.SIGTERM)
+        assert own.server.wait(60) == 0
 
 
-def test_requests_share_a_batch_and_a_bad_one_fails_alone():
-    batcher, calls = Batcher(most_waiting=5), []
-
-    def compute(inputs):
-        calls.append(inputs)
-        return [1 / x for x in inputs]
-
-    answers = [batcher.submit("a", compute, inputs) for inputs in ([1, 2], [0], [4])]
-    other = batcher.submit("b", compute, [5])
-    with pytest.raises(QueueFullError):
-        batcher.submit("a", compute, [6])
-    batcher.close()
-    threading.Thread(target=batcher.work).start()
-    assert [answer.result() for answer in (answers[0], answers[2], other)] == [
-        [1, 0.5],
-        [0.25],
-        [0.2],
+def test_samples_do_not_depend_on_slices_or_on_neighbours(backend_name, models):
+    bodies = [
+        {"inputs": texts, "n": 3, "seed": 7, "max_tokens": 12}
+        for texts in (random_texts(70, 100), random_texts(60, 110), ["你好"], ["公司", "合同"])
     ]
-    assert isinstance(answers[1].exception(), ZeroDivisionError)
-    assert calls[0] == [1, 2, 0, 4]
+    with (
+        serving(models["writer"], "--backend", backend_name) as own,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        answers = list(pool.map(lambda body: own.post("/predict", json=body).json(), bodies))
+    settings = {"decoder": "sampling", "n": 3, "seed": 7, "max_target_length": 12}
+    model = nlpkit.load(models["writer"], backend=backend_name, precision="fp32", **settings)
+    assert [answer["outputs"] for answer in answers] == [model.predict(b["inputs"]) for b in bodies]
 
 
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program)
+@pytest.mark.parametrize(
+    ("grace", "signals"), [(0.2, [signal.SIGTERM]), (600, [signal.SIGTERM, signal.SIGINT])]
+)
+def test_a_shutdown_refuses_what_its_grace_period_leaves(grace, signals, models):
+    body = {"inputs": random_texts(256, 1300), "n": 8}
+    with (
+        serving(models["restorer"], "--set", f"grace_seconds={grace}") as own,
+        ExitStack() as stack,
+    ):
+        half_sent = [stack.enter_context(sending(own, data)) for data in HALF_SENT]
+        accepted = stack.enter_context(sending(own, as_request(body)))
+        wait_until_unanswered(own, 256)
+        own.server.send_signal(signals[0])
+        replies = [reply.read() for reply in half_sent]
+        for number in signals[1:]:
+            own.server.send_signal(number)
+        for reply in (*replies, accepted.read()):
+            assert reply.startswith(b"HTTP/1.1 503") and b"The server is stopping" in reply
+        assert own.server.wait(60) == 0
 
 
-@pytest.fixture
-def page(browser):
-    page, requests = browser.new_page(), []
-    page.on("request", lambda request: requests.append(request.url))
-    yield page
-    assert page.title() != "ran" and not page.locator("img, #result b, dd b").count()
-    assert all(url.startswith(("http://127.0.0.1", "file:")) for url in requests)
-    page.close()
+def test_a_request_has_a_time_to_arrive_in_and_an_answer_has_none(models):
+    slow = as_request({"inputs": random_texts(256, 1300), "n": 8})
+    with serving(models["restorer"], "--set", "read_seconds=1") as own, ExitStack() as stack:
+        stack.enter_context(sending(own, slow))
+        wait_until_unanswered(own, 256)
+        whole = as_request({"inputs": "你好"})
+        beginnings = (b"", b"\r\n", *HALF_SENT, whole + HALF_SENT[1])
+        for reply in [stack.enter_context(sending(own, data)) for data in beginnings]:
+            head, body = reply.read().rpartition(b"HTTP/1.1 ")[2].split(b"\r\n\r\n")
+            assert (
+                head.startswith(b"408") and "within 1 sec" in json.loads(body)["error"]["message"]
+            )
+        assert unanswered(own) == 256
 
 
-def ask(page, client, model, *texts):
-    page.goto(str(client.base_url))
-    page.select_option("#model", label=page.locator("option", has_text=model).text_content())
-    for box, text in zip(page.locator("textarea").all(), texts, strict=True):
-        box.fill(text)
-    page.click("#go")
-    page.wait_for_selector("#result[aria-busy=false] > *")
+def test_a_request_keeps_the_servers_seed_unless_it_gives_one(models):
+    def outputs(**body):
+        return own.post("/predict", json={"inputs": ["公司中标"], **body}).json()["outputs"]
+
+    sampling = {"decoder": "sampling", "temperature": 5, "max_target_length": 8}
+    settings = [f"--set={key}={value}" for key, value in (sampling | {"seed": 5}).items()]
+    with serving(models["writer"], *settings) as own:
+        answers = [outputs(n=2), outputs(seed=6), outputs()]
+    model = nlpkit.load(models["writer"], precision="fp32", **sampling)
+    expected = [{"n": 2, "seed": 5}, {"seed": 6}, {"seed": 5}]
+    assert answers == [model.varied(**changes).predict(["公司中标"]) for changes in expected]
+    assert answers[1] != answers[2]
 
 
-def test_the_writing_aid(page, client):
-    ask(page, client, "writer", "公司中标")
-    suggestions = page.locator("#result button").all_text_contents()
-    assert len(set(suggestions)) == len(suggestions) > 1
-    with page.expect_response("**/predict") as asked_again:
-        page.locator("#result button").nth(1).click()
-    assert page.input_value("textarea") == "公司中标" + suggestions[1]
-    assert asked_again.value.request.post_data_json["inputs"] == [["公司中标" + suggestions[1]]]
+def test_replies_say_how_much_was_read_only_where_an_input_was_cut(client, models):
+    openai = pytest.importorskip("openai")
+    texts = ["你好", "学习" * 200]
+    most = 158  # The backbone has 160 positions, two of them for special tokens.
+    theirs = openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="none")
+    short, long = theirs.embeddings.create(model="embedder", input=texts).data
+    assert (short.model_extra, long.model_extra) == ({}, {"characters_read": most})
+    assert client.post("/search", json={"queries": texts}).json()["characters_read"] == [None, most]
+    assert client.post("/search", json={"queries": "你好"}).json().keys() == {"model", "results"}
+
+    def summaries(inputs, **more):
+        return client.post("/predict", json={"model": "titler", "inputs": inputs, **more}).json()
+
+    reply = summaries(texts)
+    whole, read = reply["characters_read"]
+    assert whole is None and 0 < read < most
+    assert summaries(texts[1][:read]) == {"model": "titler", "outputs": reply["outputs"][1:]}
+    assert summaries(texts[1][: read + 1])["characters_read"] == [read]
+    assert summaries(texts, max_tokens=1024)["characters_read"] == [None, read]
 
 
-def test_the_page_marks_changes_and_spans_and_shows_html_as_text(page, client, models):
-    ask(page, client, "restorer", HTML)
-    assert page.locator("#result p").first.text_content() == HTML
-    marks = page.evaluate("differences('伽微信𠮷', '加微信𠮷').map(e => e.innerHTML)")
-    assert marks[1::2] == ["<del>伽</del>微信𠮷", "<ins>加</ins>微信𠮷"]
-    tagger = nlpkit.load(models["tagger"], precision="fp32")
-    text = "𠮷" + tagger.questions(demo_rows("tag", 1))[0][0][0] + HTML
-    ask(page, client, "tagger", text)
-    assert page.locator("#result").text_content() == text
-    assert (
-        page.locator("mark").all_text_contents() == [s["text"] for s in tagger.predict(text)] != []
-    )
-    ask(page, client, "index", "你好")
-    assert HTML in page.locator("#result").text_content()
-    ask(page, client, "embedder", HTML, HTML)
-    assert "1.000" in page.locator("#result").text_content()
-    ask(page, client, "labeller", HTML)
-    assert page.locator("meter").count() > 1
+def test_rows_added_to_a_served_index_are_found(tiny_bert, tmp_path):
+    def found():
+        [hits] = own.post("/search", json={"query": "领红包"}).json()["results"]
+        return [hit["text"] for hit in hits]
 
-
-def test_the_report_shows_html_as_text(page, tiny_bert, tmp_path):
-    rows = [(f"{HTML}{n}", f"{HTML}好") for n in range(20)]
-    result = nlpkit.run(
-        "unilm-sms", rows, backbone=tiny_bert, max_steps=3, out=tmp_path, tokens="<b>"
-    )
-    page.goto((result.path / "report.html").as_uri())
-    assert HTML in page.locator("dd").first.text_content()
-    assert page.locator("svg polyline").count() > 1
-    assert page.locator("ins").count() > 0
+    nlpkit.Index(tmp_path / "index", tiny_bert).add(["公司中标"])
+    with serving(tmp_path / "index") as own:
+        assert found() == ["公司中标"]
+        nlpkit.Index(tmp_path / "index").add(["领红包"])
+        assert found() == ["领红包", "公司中标"]

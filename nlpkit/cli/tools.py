@@ -40,7 +40,7 @@ def serve(
 
     from nlpkit.cli import terminal
 
-    if not (find_spec("fastapi") and find_spec("uvicorn")):
+    if not all(map(find_spec, ("fastapi", "greenlet", "httptools", "uvicorn"))):
         raise NlpkitError('Serving is an extra. In a clone of nlpkit, run: pip install ".[serve]"')
     from nlpkit.serving import server
 

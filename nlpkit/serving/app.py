@@ -11,8 +11,16 @@ from typing import Any, Literal
 import numpy as np
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveInt
+from fastapi.responses import JSONResponse
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+)
 from starlette.exceptions import HTTPException
 
 from nlpkit.core.errors import NlpkitError
@@ -21,13 +29,13 @@ from nlpkit.core.task import Column, EmbeddingTask, Row
 from nlpkit.engine.data import as_row
 from nlpkit.engine.index import Index
 from nlpkit.engine.model import TEXT, Model
-from nlpkit.serving.batcher import Batcher, QueueFullError
-from nlpkit.serving.guard import Guard, problem
+from nlpkit.serving.batcher import Batcher, Compute, QueueFullError, StoppedError
+from nlpkit.serving.guard import PAGE_FILES, STOPPING, Guard, problem
 
 logger = logging.getLogger(__name__)
 
 _PAGE_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; frame-ancestors 'none'"
 )
 
@@ -37,6 +45,10 @@ class ServerSettings(Settings):
     max_batch: PositiveInt = Field(256, description="Inputs in one request")
     max_text: PositiveInt = Field(20_000, description="Characters in one text")
     max_queue: PositiveInt = Field(2048, description="Inputs accepted and not yet answered")
+    read_seconds: PositiveFloat = Field(30, description="Time for a client to send a request")
+    grace_seconds: NonNegativeFloat = Field(
+        8, description="Time to finish accepted requests after Ctrl-C or SIGTERM"
+    )
 
 
 @dataclass(frozen=True)
@@ -65,12 +77,19 @@ class PredictRequest(_Request):
         description="A text, or a list of texts or of pairs",
     )
     n: int | None = Field(None, ge=1, le=8, description="Sample this many different outputs each")
-    seed: int = Field(0, ge=0, lt=2**32, description="For the samples")
+    seed: int | None = Field(None, ge=0, lt=2**32, description="For the samples")
     max_tokens: int | None = Field(None, ge=1, le=1024, description="The longest output")
 
 
-class PredictResponse(BaseModel):
+class _Response(BaseModel):
     model: str
+    characters_read: list[int | None] = Field(
+        default_factory=list,
+        description="Present if an input was cut: for each, the characters read, or null for all",
+    )
+
+
+class PredictResponse(_Response):
     outputs: list[Any]
 
 
@@ -79,8 +98,7 @@ class SearchRequest(_Request):
     k: int = Field(10, ge=1, le=100)
 
 
-class SearchResponse(BaseModel):
-    model: str
+class SearchResponse(_Response):
     results: list[list[dict[str, Any]]]
 
 
@@ -108,37 +126,40 @@ class Routes:
         ]
         return {"object": "list", "data": listed}
 
-    async def predict(self, request: PredictRequest) -> PredictResponse:
+    async def predict(self, request: PredictRequest, client: Request) -> PredictResponse:
         """One output for each input, in order."""
         name, served = self._choose(request.model, lambda own: own.predicts)
-        model = served.model
         if served.index is not None and not served.predicts:
             raise NlpkitError(f"{name} is an index. Send its queries to /search.")
-        model.task.require_predictions()
-        changes: dict[str, Any] = {}
-        if request.n:
-            if not model.choices.decoder:
-                raise NlpkitError(f"{name} doesn't generate, so it takes no n.")
-            changes = {"decoder": "sampling", "n": request.n, "seed": request.seed}
-        if request.max_tokens:
-            if not hasattr(model.task.settings, "max_target_length"):
-                raise NlpkitError(f"{name} takes no max_tokens.")
-            changes["max_target_length"] = request.max_tokens
-        model = model.varied(**changes) if changes else model
+        served.model.task.require_predictions()
+        changes = _decoding_changes(request, name, served.model)
+        model = served.model.varied(**changes) if changes else served.model
         rows = self._rows(request.inputs, model.task.input_columns)
-        outputs = await self._compute((name, *changes.items()), model.predict, rows)
-        return PredictResponse(model=name, outputs=outputs)
 
-    async def search(self, request: SearchRequest) -> SearchResponse:
+        def compute(batch: list[Any]) -> list[Any]:
+            return list(zip(model.predict(batch), model.characters_read(batch), strict=True))
+
+        samples = model.task.decoder.results if model.task.decoder else 1
+        costs = [(_characters(row) + (request.max_tokens or 0)) * samples for row in rows]
+        answers = await self._compute(client, (name, *changes.items()), compute, rows, costs)
+        outputs = [output for output, _ in answers]
+        return PredictResponse(model=name, outputs=outputs, **_if_cut(answers))
+
+    async def search(self, request: SearchRequest, client: Request) -> SearchResponse:
         """Each query's nearest rows, best first."""
         name, served = self._choose(request.model, lambda own: own.index is not None)
         if (index := served.index) is None:
             raise NlpkitError(f"{name} is not an index. Serve a folder that `nlpkit index` made.")
-        rows, kind = self._rows(request.queries, [TEXT]), (name, "search", request.k)
-        results = await self._compute(kind, lambda batch: index.search(batch, request.k), rows)
-        return SearchResponse(model=name, results=results)
 
-    async def embeddings(self, request: EmbeddingsRequest) -> JSONResponse:
+        def compute(batch: list[Any]) -> list[Any]:
+            read = index.model.characters_embedded(batch, "query")
+            return list(zip(index.search(batch, request.k), read, strict=True))
+
+        rows, kind = self._rows(request.queries, [TEXT]), (name, "search", request.k)
+        answers = await self._compute(client, kind, compute, rows)
+        return SearchResponse(model=name, results=[hits for hits, _ in answers], **_if_cut(answers))
+
+    async def embeddings(self, request: EmbeddingsRequest, client: Request) -> JSONResponse:
         """As OpenAI's. The vectors are those of `nlpkit embed`."""
         name, served = self._choose(
             request.model, lambda own: isinstance(own.model.task, EmbeddingTask)
@@ -149,15 +170,17 @@ class Routes:
 
         def compute(batch: list[Any]) -> list[Any]:
             counts = map(len, model.task.tokenizer.encode([text for (text,) in batch]))
-            return list(zip(model.embed(batch), counts, strict=True))
+            read = model.characters_embedded(batch)
+            return list(zip(model.embed(batch), counts, read, strict=True))
 
-        results = await self._compute((name, "embed"), compute, rows)
+        answers = await self._compute(client, (name, "embed"), compute, rows)
         as_text = request.encoding_format == "base64"
         data = [
             {"object": "embedding", "index": n, "embedding": _encoded(vector, as_text)}
-            for n, (vector, _) in enumerate(results)
+            | ({} if read is None else {"characters_read": read})
+            for n, (vector, _, read) in enumerate(answers)
         ]
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(n for _, n in results))
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(n for _, n, _ in answers))
         return JSONResponse({"object": "list", "data": data, "model": name, "usage": usage})
 
     def _choose(self, name: str | None, suits: Callable[[Served], bool]) -> tuple[str, Served]:
@@ -188,19 +211,64 @@ class Routes:
         return rows
 
     async def _compute(
-        self, kind: Hashable, compute: Callable[[list[Any]], Sequence[Any]], rows: list[Row]
-    ) -> list[Any]:
+        self,
+        client: Request,
+        kind: Hashable,
+        compute: Compute,
+        rows: list[Row],
+        costs: Sequence[int] = (),
+    ) -> Sequence[Any]:
+        # The body has been read, so all that is left to receive is that the client has gone.
+        gone = asyncio.ensure_future(client.receive())
         try:
-            answer = self._batcher.submit(kind, compute, rows)
+            answer = self._batcher.submit(kind, compute, rows, costs or [*map(_characters, rows)])
+            gone.add_done_callback(lambda _: answer.cancel())
+            return await asyncio.wrap_future(answer)
+        except asyncio.CancelledError:
+            if gone.done():
+                raise HTTPException(499, "The client has gone.") from None
+            raise
         except QueueFullError:
             raise HTTPException(429, "The queue is full. Try again in a moment.") from None
-        try:
-            return list(await asyncio.wrap_future(answer))
+        except StoppedError:
+            raise HTTPException(503, STOPPING) from None
         except NlpkitError:
             raise
         except Exception as error:
             logger.error("A request failed: %r", error)
             raise HTTPException(500, "The model failed on this request.") from error
+        finally:
+            gone.cancel()
+
+
+def _decoding_changes(request: PredictRequest, name: str, model: Model) -> dict[str, Any]:
+    """The settings that a request asks for. One that would have no effect is refused."""
+    changes: dict[str, Any] = {}
+    decoder = model.task.decoder
+    if request.n:
+        if not decoder:
+            raise NlpkitError(f"{name} doesn't generate, so it takes no n.")
+        changes = {"decoder": "sampling", "n": request.n}
+    if request.seed is not None:
+        if not decoder:
+            raise NlpkitError(f"{name} doesn't generate, so it takes no seed.")
+        if not (request.n or hasattr(decoder.settings, "seed")):
+            raise NlpkitError(f'A seed is for samples. To have {name} sample, add "n": 1 or more.')
+        changes["seed"] = request.seed
+    if request.max_tokens:
+        if not hasattr(model.task.settings, "max_target_length"):
+            raise NlpkitError(f"{name} takes no max_tokens.")
+        changes["max_target_length"] = request.max_tokens
+    return changes
+
+
+def _characters(row: Row) -> int:
+    return sum(map(len, row))
+
+
+def _if_cut(answers: Sequence[tuple[Any, int | None]]) -> dict[str, Any]:
+    counts = [count for _, count in answers]
+    return {"characters_read": counts} if any(count is not None for count in counts) else {}
 
 
 def _about(served: Served) -> dict[str, Any]:
@@ -214,7 +282,14 @@ def _about(served: Served) -> dict[str, Any]:
     )
     inputs = {"search": ["query"], "similarity": ["first text", "second text"]}
     names = inputs.get(shows, [column.name for column in task.input_columns])
-    return {"task": served.model.choices.task_name, "shows": shows, "inputs": names}
+    about: dict[str, Any] = {
+        "task": served.model.choices.task_name,
+        "shows": shows,
+        "inputs": names,
+    }
+    if isinstance(task, EmbeddingTask):
+        about |= {"similarity": task.similarity, "threshold": task.facts.get("threshold")}
+    return about
 
 
 def _fault(error: dict[str, Any]) -> str:
@@ -241,20 +316,19 @@ def create_app(
     app = FastAPI(title="nlpkit", version=metadata.version("nlpkit"), docs_url=None, redoc_url=None)
     app.add_middleware(Guard, api_key=api_key, most_bytes=limits.max_body)
     routes, files = Routes(served, batcher, limits), resources.files(__package__)
-    app.post("/predict")(routes.predict)
-    app.post("/search")(routes.search)
+    app.post("/predict", response_model_exclude_unset=True)(routes.predict)
+    app.post("/search", response_model_exclude_unset=True)(routes.search)
     app.post("/v1/embeddings")(routes.embeddings)
     app.get("/v1/models")(routes.models)
     app.get("/health")(routes.health)
 
-    @app.get("/", include_in_schema=False)
-    async def page() -> HTMLResponse:
-        headers = {"Content-Security-Policy": _PAGE_POLICY}
-        return HTMLResponse((files / "page.html").read_bytes(), headers=headers)
+    async def page(request: Request) -> Response:
+        name, media_type = PAGE_FILES[request.scope["path"]]
+        headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
+        return Response((files / name).read_bytes(), headers=headers, media_type=media_type)
 
-    @app.get("/page.js", include_in_schema=False)
-    async def script() -> Response:
-        return Response((files / "page.js").read_bytes(), media_type="text/javascript")
+    for path in PAGE_FILES:
+        app.get(path, include_in_schema=False)(page)
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> Response:

@@ -1,13 +1,34 @@
-"""Gather concurrent requests into batches, for the one thread that computes."""
+"""Share the one thread that computes: batch small requests, and let long ones take turns.
+
+Requests wait in lanes. A lane computes a slice of its inputs at a time, in a greenlet, so that
+`Batcher.pause` can set the slice aside half done. Lanes get equal time, by deficit round robin
+(Shreedhar and Varghese, 1995).
+"""
 
 import threading
 import time
+from bisect import bisect_left
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
+
+from greenlet import getcurrent, greenlet
+
+Compute: TypeAlias = Callable[[list[Any]], Sequence[Any]]
+
+SLICE_COSTS = {"cpu": 16_384, "gpu": 262_144}
+"""By device. The server counts an input's cost in characters, times the outputs asked for."""
 
 _MOST_AT_ONCE = 256
+_TURN_SECONDS = 0.05
+# The greatest costs of a small and a medium request. Each is batched only with its own size, so
+# that it waits for nothing much longer than itself. A larger request has a lane of its own.
+_SIZES = (1024, 8192)
+# A paused slice keeps its memory. The limit is for each size, so large ones can't shut others out.
+_MOST_UNDER_WAY = 4
 # Clients that were answered together come back together, so a short wait makes one batch of them.
 _SHARE_OF_A_BATCH_TO_WAIT, _LONGEST_WAIT = 0.25, 0.03
 
@@ -16,87 +37,186 @@ class QueueFullError(Exception):
     pass
 
 
-@dataclass
+class StoppedError(Exception):
+    pass
+
+
+@dataclass(eq=False)
 class _Request:
-    kind: Hashable
-    compute: Callable[[list[Any]], Sequence[Any]]
+    compute: Compute
     inputs: list[Any]
+    costs: Sequence[int]
+    outputs: list[Any] = field(default_factory=list)
     answer: Future[Sequence[Any]] = field(default_factory=Future)
+
+    def settle(self, outcome: Sequence[Any] | Exception) -> None:
+        """Take the next outputs, or an error."""
+        with suppress(InvalidStateError):  # Another thread may cancel the answer at any time.
+            if isinstance(outcome, Exception):
+                return self.answer.set_exception(outcome)
+            self.outputs += outcome
+            if len(self.outputs) == len(self.inputs):
+                self.answer.set_result(self.outputs)
+
+
+_Slice: TypeAlias = dict[_Request, list[Any]]
+
+
+@dataclass
+class _Lane:
+    key: Hashable
+    size: int
+    requests: list[_Request] = field(default_factory=list)
+    slice: _Slice = field(default_factory=dict)
+    computing: greenlet = field(default_factory=greenlet)
+    """A greenlet is true from its start to its end."""
+    credit: float = 0.0
+    """Seconds left of its turn. A lane that overran sits out until it has made up for that."""
+    spent: float = 0.0
+    """Seconds that its slice has had."""
+
+    @property
+    def is_abandoned(self) -> bool:
+        return bool(self.computing) and all(request.answer.done() for request in self.slice)
 
 
 class Batcher:
-    def __init__(self, most_waiting: int) -> None:
-        self._most_waiting = most_waiting
-        self._waiting: list[_Request] = []
+    def __init__(self, most_waiting: int, slice_cost: int = SLICE_COSTS["cpu"]) -> None:
+        self._most_waiting, self._slice_cost = most_waiting, slice_cost
+        self._lanes: OrderedDict[Hashable, _Lane] = OrderedDict()
         self._changed = threading.Condition()
         self._closed = False
-        self._expected, self._patience = 0, 0.0
+        self._waiting, self._expected, self._patience = 0, 0, 0.0
+        self._turn_ends = float("inf")
         self.unanswered = 0
         """Inputs that are waiting or being computed."""
 
     def submit(
-        self, kind: Hashable, compute: Callable[[list[Any]], Sequence[Any]], inputs: list[Any]
+        self, kind: Hashable, compute: Compute, inputs: list[Any], costs: Sequence[int] = ()
     ) -> Future[Sequence[Any]]:
-        """Requests of one `kind` may share a call to `compute`."""
-        request = _Request(kind, compute, inputs)
+        """Requests of one `kind` may share a call to `compute`. Cancel the answer to drop one."""
+        request = _Request(compute, inputs, costs or [1] * len(inputs))
+        if not inputs:
+            request.settle([])
+            return request.answer
+        size = bisect_left(_SIZES, sum(request.costs))
+        key = (kind, size) if size < len(_SIZES) else request
         with self._changed:
+            if self._closed:
+                raise StoppedError
             if self.unanswered + len(inputs) > self._most_waiting:
                 raise QueueFullError
+            if key not in self._lanes:
+                self._lanes[key] = _Lane(key, size)
+            lane = self._lanes[key]
+            lane.requests.append(request)
             self.unanswered += len(inputs)
-            self._waiting.append(request)
-            if len(self._waiting) in (1, self._expected):
+            self._waiting += 1
+            request.answer.add_done_callback(lambda _: self._forget(lane, request))
+            if self._waiting in (1, self._expected):
                 self._changed.notify()
         return request.answer
 
     def close(self) -> None:
+        """Accept no more requests."""
         with self._changed:
             self._closed = True
             self._changed.notify()
 
-    def work(self) -> None:
-        """Until it is closed and everything accepted is answered."""
-        while batch := self._next_batch():
-            started = time.monotonic()
-            wanted = [request for request in batch if request.answer.set_running_or_notify_cancel()]
-            outcomes = _outcomes(wanted) if wanted else []
-            with self._changed:
-                self.unanswered -= sum(len(request.inputs) for request in batch)
-                self._expected = len(batch) + len(self._waiting)
-                took = time.monotonic() - started
-                self._patience = min(_LONGEST_WAIT, _SHARE_OF_A_BATCH_TO_WAIT * took)
-            for request, outcome in zip(wanted, outcomes, strict=True):
-                if isinstance(outcome, Exception):
-                    request.answer.set_exception(outcome)
-                else:
-                    request.answer.set_result(outcome)
-
-    def _next_batch(self) -> list[_Request]:
+    def give_up(self) -> None:
+        """Close, and fail every unanswered request with StoppedError."""
+        self.close()
         with self._changed:
-            # Waking now and then lets a handler run for a signal that another thread was given.
-            while not (self._waiting or self._closed):
+            for request in [request for lane in self._lanes.values() for request in lane.requests]:
+                request.settle(StoppedError())
+
+    def pause(self) -> None:
+        """For `compute` to call between steps. If its turn is over, other lanes have theirs."""
+        if time.monotonic() >= self._turn_ends and (scheduler := getcurrent().parent) is not None:
+            scheduler.switch()
+
+    def work(self) -> None:
+        """Compute until the batcher is closed and everything accepted is answered."""
+        while lane := self._next_lane():
+            started = time.monotonic()
+            self._turn_ends = started + lane.credit
+            if not lane.computing:
+                lane.computing, lane.spent = greenlet(_outcomes), 0.0
+            outcomes = lane.computing.switch(lane.slice)
+            took = time.monotonic() - started
+            lane.credit, lane.spent = lane.credit - took, lane.spent + took
+            if lane.computing.dead:
+                with self._changed:
+                    self._expected = self._waiting
+                    self._patience = min(_LONGEST_WAIT, _SHARE_OF_A_BATCH_TO_WAIT * lane.spent)
+                for request, outcome in zip(lane.slice, outcomes, strict=True):
+                    request.settle(outcome)
+
+    def _forget(self, lane: _Lane, request: _Request) -> None:
+        with self._changed:
+            lane.requests.remove(request)
+            self.unanswered -= len(request.inputs)
+            self._waiting -= 1
+
+    def _next_lane(self) -> _Lane | None:
+        with self._changed:
+            while True:
+                self._changed.wait_for(lambda: self._waiting >= self._expected, self._patience)
+                self._drop_unwanted()
+                if self._lanes:
+                    self._patience = 0.0
+                    return self._take_turn()
+                if self._closed:
+                    return None
+                # Waking now and then lets a handler run for a signal that another thread was given.
                 self._changed.wait(0.2)
-            self._changed.wait_for(lambda: len(self._waiting) >= self._expected, self._patience)
-            batch: list[_Request] = []
-            rest, size = [], 0
-            for request in self._waiting:
-                size += len(request.inputs) * (request.kind == self._waiting[0].kind)
-                if not batch or (request.kind == batch[0].kind and size <= _MOST_AT_ONCE):
-                    batch.append(request)
-                else:
-                    rest.append(request)
-            self._waiting = rest
-            return batch
+
+    def _drop_unwanted(self) -> None:
+        for lane in list(self._lanes.values()):
+            if lane.is_abandoned:
+                lane.computing.throw()
+            if not (lane.requests or lane.computing):
+                del self._lanes[lane.key]
+
+    def _take_turn(self) -> _Lane:
+        under_way = Counter(lane.size for lane in self._lanes.values() if lane.computing)
+        while True:
+            lane = next(iter(self._lanes.values()))
+            self._lanes.move_to_end(lane.key)
+            if lane.computing or under_way[lane.size] < _MOST_UNDER_WAY:
+                lane.credit = min(lane.credit, 0) + _TURN_SECONDS
+                if lane.credit > 0:
+                    break
+        if not lane.computing:
+            lane.slice = _next_slice(lane.requests, self._slice_cost)
+        return lane
 
 
-def _outcomes(batch: list[_Request]) -> list[Sequence[Any] | Exception]:
+def _next_slice(requests: list[_Request], most_cost: int) -> _Slice:
+    """The oldest inputs that have no output yet: at least one, and as many as fit."""
+    taken: _Slice = {}
+    count = cost = 0
+    for request in requests:
+        for n in range(len(request.outputs), len(request.inputs)):
+            count, cost = count + 1, cost + request.costs[n]
+            if taken and (count > _MOST_AT_ONCE or cost > most_cost):
+                return taken
+            taken.setdefault(request, []).append(request.inputs[n])
+    return taken
+
+
+def _outcomes(batch: _Slice) -> list[Sequence[Any] | Exception]:
     """If a batch fails, its halves are tried apart, so that one request fails alone."""
+    inputs = [item for own in batch.values() for item in own]
     try:
-        results = batch[0].compute([item for request in batch for item in request.inputs])
+        results = next(iter(batch)).compute(inputs)
+        if len(results) != len(inputs):
+            raise ValueError(f"{len(inputs)} inputs gave {len(results)} outputs")
     except Exception as error:
-        half = len(batch) // 2
-        return _outcomes(batch[:half]) + _outcomes(batch[half:]) if half else [error]
+        parts, half = list(batch.items()), len(batch) // 2
+        return _outcomes(dict(parts[:half])) + _outcomes(dict(parts[half:])) if half else [error]
     outcomes: list[Sequence[Any] | Exception] = []
-    for request in batch:
-        outcomes.append(results[: len(request.inputs)])
-        results = results[len(request.inputs) :]
+    for own in batch.values():
+        outcomes.append(results[: len(own)])
+        results = results[len(own) :]
     return outcomes

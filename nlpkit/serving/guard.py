@@ -8,8 +8,15 @@ from urllib.parse import urlsplit
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+STOPPING = "The server is stopping. Send the request again once it is back."
+PAGE_FILES = {
+    "/": ("page.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/views.js": ("views.js", "text/javascript"),
+}
 # These hold nothing of the models, and a browser or a load balancer sends no key for them.
-_OPEN_PATHS = ("/", "/page.js", "/health")
+_OPEN_PATHS = (*PAGE_FILES, "/health")
 
 
 def problem(status: int, message: str) -> JSONResponse:

@@ -1,22 +1,29 @@
 """Load the models, listen, and compute until a signal comes."""
 
+import asyncio
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import uvicorn
+from fastapi import FastAPI
 
+from nlpkit.core.backbone import Backbone
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine.files import user_path
 from nlpkit.engine.index import Index
 from nlpkit.engine.loading import load
 from nlpkit.engine.settings import keys, pick
 from nlpkit.serving.app import Served, ServerSettings, create_app
-from nlpkit.serving.batcher import Batcher
+from nlpkit.serving.batcher import SLICE_COSTS, Batcher
+from nlpkit.serving.connection import Connection
 from nlpkit.serving.guard import is_loopback
+
+_SECONDS_TO_SEND = 1
 
 
 def serve(
@@ -41,26 +48,71 @@ def serve(
             f"Can't listen on {host}:{port}: {reason}. Choose another --port or --host."
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    batcher = Batcher(limits.max_queue)
-    app = create_app(served, batcher, limits, api_key)
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False))
+    slice_cost = min(SLICE_COSTS[own.model.task.backend.device] for own in served.values())
+    batcher = Batcher(limits.max_queue, slice_cost)
+    server = _Server(create_app(served, batcher, limits, api_key), batcher, limits)
 
     def listen() -> None:
         try:
-            server.run([listener])  # which returns once what it accepted has been answered
+            server.run([listener])
         finally:
-            batcher.close()
-
-    def stop(*_: object) -> None:
-        server.force_exit, server.should_exit = server.should_exit, True
+            batcher.give_up()
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, stop)
+        signal.signal(number, server.stop)
     announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
     thread = threading.Thread(target=listen, daemon=True)
     thread.start()
-    batcher.work()  # here, as the frameworks keep their thread counts and modes by thread
+    # The frameworks keep their thread counts and modes by thread, so the work is done on this one.
+    with ExitStack() as modes:
+        for own in served.values():
+            _pause_before_passes(own.model.task.backbone, batcher)
+            # Otherwise a slice that ends would turn gradients back on for one that is paused.
+            modes.enter_context(own.model.task.backend.inference())
+        batcher.work()
     thread.join()
+
+
+class _Server(uvicorn.Server):
+    """After a signal it answers what it can in the grace period, and gives the rest 503."""
+
+    def __init__(self, app: FastAPI, batcher: Batcher, limits: ServerSettings) -> None:
+        super().__init__(
+            uvicorn.Config(
+                app,
+                http=Connection.limited_to(limits.read_seconds),
+                ws="none",
+                lifespan="off",
+                log_level="warning",
+                access_log=False,
+            )
+        )
+        self._batcher, self._grace, self._deadline = batcher, limits.grace_seconds, 0.0
+
+    def stop(self, *_: object) -> None:
+        """A second signal ends the grace period."""
+        self._deadline = time.monotonic() + (0 if self.should_exit else self._grace)
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        closing = asyncio.create_task(super().shutdown(sockets))
+        while time.monotonic() < self._deadline and not closing.done():
+            await asyncio.wait([closing], timeout=0.1)
+        self._batcher.give_up()
+        await asyncio.wait([closing], timeout=_SECONDS_TO_SEND)
+        self.force_exit = True  # Whoever is still connected isn't reading the answer.
+        await closing
+
+
+def _pause_before_passes(backbone: Backbone, batcher: Batcher) -> None:
+    """Every task computes through `forward`, once for each batch and each step of decoding."""
+    forward = backbone.forward
+
+    def paused(*arguments: Any, **keywords: Any) -> Any:
+        batcher.pause()
+        return forward(*arguments, **keywords)
+
+    backbone.forward = paused  # type: ignore[method-assign]
 
 
 def _load(models: Sequence[str], settings: dict[str, Any]) -> dict[str, Served]:
