@@ -23,7 +23,7 @@ from nlpkit.plugins.tokenizers.lossless import LosslessTokenizer
 from nlpkit.plugins.tokenizers.pipeline import PipelineTokenizer, stands_alone
 from nlpkit.plugins.tokenizers.pretrained import PretrainedTokenizer
 
-_SAMPLE_CHARACTERS, _LONGEST_ACRONYM = 1_000_000, 4
+_SAMPLE_CHARACTERS, _LONGEST_ACRONYM = 300_000, 4
 # Accented Latin letters, punctuation and full-width forms. Whether or not the training data has
 # them, those that the backbone read as other characters get pieces that start from those.
 _OFTEN_FOLDED = [*range(0xC0, 0x180), *range(0x2010, 0x2028), *range(0xFF01, 0xFF5F)]

@@ -6,6 +6,8 @@ import re
 import string
 import unicodedata
 from collections.abc import Sequence
+from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -77,6 +79,7 @@ class PipelineTokenizer(Tokenizer):
 
     def _use(self, pipeline: Any) -> None:
         self.pipeline = pipeline
+        self.__dict__.pop("_vocabulary", None)
         pipeline.no_padding()
         pipeline.no_truncation()
         pipeline.encode_special_tokens = True
@@ -143,7 +146,11 @@ class PipelineTokenizer(Tokenizer):
 
     def vocabulary(self) -> dict[str, int]:
         """Tokens in the order of their ids. Part of a character gets a name in brackets."""
-        tokens = sorted(self.pipeline.get_vocab().items(), key=lambda item: item[1])
+        return self._vocabulary
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        tokens = sorted(self.pipeline.get_vocab().items(), key=itemgetter(1))
         if not self.is_extended:
             return dict(tokens)
         return {
