@@ -22,7 +22,7 @@ from nlpkit import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.core.task import Column
 from nlpkit.engine import limits
-from nlpkit.engine.data import input_dataset, labelled_dataset, labelled_rows
+from nlpkit.engine.data import input_dataset, labelled_rows
 from nlpkit.engine.model import TEXT
 from nlpkit.engine.outputs import write_records
 from nlpkit.plugins.tasks.unilm_sms import UnilmSms
@@ -163,7 +163,7 @@ def test_bad_rows_are_dropped_only_when_asked_and_then_counted(tmp_path, tiny_be
     lines = ['["甲", "乙"]', '["丙", ', '["丁"]', '["戊", ""]', '["己", "庚"]', '["辛", "壬"]']
     (path := tmp_path / "a.jsonl").write_text("\n".join(lines), "utf-8")
     with pytest.raises(NlpkitError, match=r"a.jsonl, line 2"):
-        labelled_dataset(path, UnilmSms)
+        labelled_rows(path, UnilmSms)
     settings = {"backbone": tiny_bert, "max_steps": 1, "out": tmp_path / "run"}
     assert nlpkit.run("unilm-sms", path, skip_bad_rows=True, **settings).skipped == 3
 

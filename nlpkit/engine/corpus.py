@@ -4,7 +4,8 @@ import json
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
@@ -19,16 +20,21 @@ class Corpus(Sequence[Any]):
         weakref.finalize(self, self._file.close)
         self._ends = array("q", [0])
         for row in rows:
-            try:
-                size = self._file.write(
-                    json.dumps(row, ensure_ascii=False).encode("utf-8", "surrogatepass")
-                )
-            except OSError as error:
-                raise NlpkitError(
-                    f"Can't copy the corpus to {tempfile.gettempdir()}: {error.strerror}. "
-                    "Set TMPDIR to a folder with room for it."
-                ) from error
-            self._ends.append(self._ends[-1] + size)
+            data = json.dumps(row, ensure_ascii=False).encode("utf-8", "surrogatepass")
+            self._attempt(self._file.write, data)
+            self._ends.append(self._ends[-1] + len(data))
+        self._attempt(self._file.flush)
+
+    def _attempt(self, write: Callable[..., object], *data: bytes) -> None:
+        try:
+            write(*data)
+        except OSError as error:
+            with suppress(OSError):
+                self._file.close()  # Closing tries to write the buffered bytes again.
+            raise NlpkitError(
+                f"Can't copy the rows to {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a folder with room for them."
+            ) from error
 
     def __len__(self) -> int:
         return len(self._ends) - 1
