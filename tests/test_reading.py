@@ -136,9 +136,8 @@ def test_a_first_row_that_could_be_either_is_a_question(rows, tmp_path):
     with pytest.raises(NlpkitError, match=r"line 1 may be .* --header or --no-header"):
         rows_of(path, "classify")
     assert rows_of(path, "classify", header=False) == rows
-    assert rows[1:] == list(
-        labelled_dataset(path, registry().load("task", "classify"), header=True).rows()
-    )
+    dataset = labelled_dataset(path, registry().load("task", "classify"), "1,2", header=True)
+    assert list(dataset.rows()) == rows[1:]
 
 
 words = st.sampled_from(["query", "标题", "no", "note", "天气很好", "物流问题", "ok", "7", "好。"])

@@ -27,7 +27,12 @@ logger = logging.getLogger(__name__)
 
 # Text that is valid UTF-8 is all but certain to be UTF-8.
 _ENCODINGS = ["utf_8", "gb18030", "utf_16"]
-_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf_8",
+    codecs.BOM_UTF32_LE: "utf_32",
+    codecs.BOM_UTF16_LE: "utf_16",
+    codecs.BOM_UTF16_BE: "utf_16",
+}
 _SAMPLE_BYTES, _MOST_ASCII_CHUNKS = 1 << 20, 64
 _SET_ENCODING = "Save it as UTF-8, or name its encoding, such as --encoding big5."
 _BINARY_FORMATS = {b"PK\x03\x04": "xlsx", b"PAR1": "parquet", b"\xd0\xcf\x11\xe0": "xls"}
@@ -80,9 +85,9 @@ class DataFile:
     @cached_property
     def encoding(self) -> str:
         # A byte-order mark wins, so that --encoding can't garble a file that declares its own.
-        given = self._given_encoding
-        if given and (given.startswith("utf-32") or not self.opening.startswith(_BYTE_ORDER_MARKS)):
-            return given
+        marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if self.opening.startswith(mark))
+        if known := next(marked, self._given_encoding):
+            return known
         with self.bytes() as file:
             chunks = islice(iter(lambda: file.read(_SAMPLE_BYTES), b""), _MOST_ASCII_CHUNKS)
             sample = next((chunk for chunk in chunks if not chunk.isascii()), b"")

@@ -93,8 +93,8 @@ class Dataset(Rows):
         header = self._heading.header and [str(cell).strip() for cell in self._heading.header]
         if has_surrogate(header):
             raise NlpkitError(f"{self._where(self._heading.end)} holds half of a character.")
-        self._keys = [name for _, row in numbered if isinstance(row, dict) for name in row]
-        self._keys = list(dict.fromkeys(self._keys)) if self._objects else []
+        keys = {name: None for _, row in numbered if isinstance(row, dict) for name in row}
+        self._keys = [name for name in keys if self._objects and not has_surrogate(name)]
         self._header = header = list(map(str, self._keys)) if self._objects else header
         widths = Counter(len(row) for place, row in numbered if place > self._heading.end)
         self._width = (

@@ -27,6 +27,7 @@ _SAMPLE_LINES, _SAMPLE_CHARACTERS = 500, 4_000_000
 _USUAL_SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _SEPARATOR_NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _QUOTE = "A quote inside a quoted cell must be doubled."
+_INNER_BREAK = re.compile(r"\r|\n(?!\Z)")
 _DECIMAL_COMMA = re.compile(r"(?<=;)-?\d+,\d+(?=;|$)")
 _OPENS_JSON = re.compile(r'\s*(\{\s*"[^"]*"\s*:|\[\s*(\[\s*"|\{\s*"|"[^"]*"\s*,))')
 
@@ -174,8 +175,8 @@ def _is_spaced(text: str, separator: str) -> bool:
 
 
 def _sample(lines: Iterable[str]) -> list[str]:
-    # The csv module would take a lone CR for the end of a row.
-    filled = (line.replace("\r", " ") for line in lines if line.strip())
+    # The csv module would take a line break within a line for the end of a row.
+    filled = (_INNER_BREAK.sub(" ", line) for line in lines if line.strip())
     return leading(filled, _SAMPLE_LINES, _SAMPLE_CHARACTERS)
 
 
