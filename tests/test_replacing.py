@@ -6,6 +6,7 @@ import shutil
 import sys
 
 import pytest
+from limiting import file_size_limit
 
 import nlpkit
 from nlpkit import NlpkitError
@@ -136,17 +137,19 @@ def test_a_run_json_cannot_have_a_file_outside_its_folder_deleted(run, tmp_path)
 
 @pytest.mark.parametrize("limit", [100, 1500, 20_000])
 def test_a_limit_on_file_size_is_a_message_and_loses_nothing(limit, run):
-    resource = pytest.importorskip("resource")
     old = run(FRUIT).path
-    before, usual = files(old), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
-    try:
-        with pytest.raises(NlpkitError, match="Can't write"):
-            run(WEATHER, overwrite=True, tokenizer="pretrained")
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    before = files(old)
+    with file_size_limit(limit), pytest.raises(NlpkitError, match="Can't write"):
+        run(WEATHER, overwrite=True, tokenizer="pretrained")
     assert files(old) == before
     assert run(WEATHER, overwrite=True, tokenizer="pretrained").steps == 4
+
+
+def test_an_export_that_does_not_fit_is_a_message_and_leaves_nothing(run, tmp_path):
+    folder = run(FRUIT).path
+    with file_size_limit(500), pytest.raises(NlpkitError, match="Can't write"):
+        nlpkit.export(folder, "transformers")
+    assert names(tmp_path) == {"run"}
 
 
 def test_several_devices_on_windows_are_refused_before_anything_is_written(

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from limiting import file_size_limit
 from support import CHARACTERS, in_new_process, save_tiny_bert
 
 import nlpkit
@@ -130,6 +131,15 @@ def test_the_tokenizer_and_the_config_are_part_of_the_model(name, change, encode
         nlpkit.Index(tmp_path / "index")
 
 
+def test_a_cache_may_gain_a_file_that_tokenizer_json_supersedes(encoder, tmp_path):
+    model = shutil.copytree(encoder, tmp_path / "model")
+    nlpkit.load(encoder).task.tokenizer.save(model)
+    (model / "vocab.txt").unlink()
+    nlpkit.Index(tmp_path / "index", model).add(["你好"])
+    shutil.copy(encoder / "vocab.txt", model)
+    assert nlpkit.Index(tmp_path / "index").search("你好")[0]["score"] > 0.999
+
+
 @pytest.fixture
 def released(tmp_path, monkeypatch):
     """The index that version 0.1.0 stored, beside its model."""
@@ -179,10 +189,12 @@ def test_numpy_values_stay_numbers_and_lists(encoder, tmp_path):
     }
 
 
-@pytest.mark.parametrize("extra", [{"note": "\ud83d"}, {"tags": [{"a": "\udfff"}]}, {"\udc80": 1}])
+@pytest.mark.parametrize(
+    "extra", [{"tags": [{"a": "\udfff"}]}, {"\udc80": 1}, {"from": Path("\udcb9")}]
+)
 def test_a_surrogate_never_gets_in(extra, encoder, tmp_path):
     index = nlpkit.Index(tmp_path, encoder)
-    with pytest.raises(NlpkitError, match="surrogate"):
+    with pytest.raises(NlpkitError, match="half of a character"):
         index.add([{"text": "你好"}, {"text": "红包", **extra}])
     assert len(index) == 0
 
@@ -220,23 +232,15 @@ def test_a_similarity_that_an_index_lacks_is_refused(encoder, tmp_path):
 
 
 def test_a_limit_on_file_size_is_a_message_and_leaves_the_index(encoder, titles, tmp_path):
-    resource = pytest.importorskip("resource")
     model = nlpkit.load(encoder)
     nlpkit.Index(tmp_path / "whole", model).add(titles)
     size = (tmp_path / "whole" / "vectors.usearch").stat().st_size
-    index, usual = (
-        nlpkit.Index(tmp_path / "index", model),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
+    index = nlpkit.Index(tmp_path / "index", model)
     index.add(titles[:5])
     # These stop the vectors' last bytes, their middle, the database and the copy of the rows.
     for limit in (size - 5, size // 2, 30_000, 20_000, 1000):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
-        try:
-            with pytest.raises(NlpkitError, match="Can't"):
-                index.add(titles[5:])
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        with file_size_limit(limit), pytest.raises(NlpkitError, match="Can't"):
+            index.add(titles[5:])
         assert len(nlpkit.Index(index.path, model).search("你好")) == 5
     assert index.add(titles[5:]) == 495
     assert index.search(titles[-1])[0]["text"] == titles[-1]

@@ -10,6 +10,7 @@ from nlpkit.engine.checkpoints import write_checkpoint
 from nlpkit.engine.files import refuse_occupied, user_path, write_json, writing
 from nlpkit.engine.loading import load
 from nlpkit.engine.paddle_pickle import write_paddle_file
+from nlpkit.engine.run_folder import tokenizers_os_errors
 from nlpkit.helpers.json_files import read_json
 
 PEERS = ("transformers", "sentence-transformers", "paddlenlp")
@@ -36,7 +37,8 @@ def export(model: str | Path, to: str, out: str | Path | None = None, **settings
 
 
 def _write(task: Task, exported: Export, peer: str, folder: Path) -> None:
-    task.tokenizer.export(folder, peer, exported.closes_texts)
+    with tokenizers_os_errors():
+        task.tokenizer.export(folder, peer, exported.closes_texts)
     options = read_json(folder / "tokenizer_config.json")
     segments = ["token_type_ids"] * (task.backbone.segment_count > 1)
     options["model_input_names"] = ["input_ids", *segments, "attention_mask"]

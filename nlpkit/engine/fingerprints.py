@@ -1,5 +1,6 @@
 """Identify a model by what its files hold, so that its folder may be moved or renamed."""
 
+import fnmatch
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,12 +9,18 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.run_folder import DESCRIPTION, RunFolder
 
+# tokenizer.json supersedes these, so a Hub cache that has it may gain them at any time.
+_SUPERSEDED = (
+    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece*.model"),
+    *("added_tokens.json", "special_tokens_map.json"),
+)
 # The config, the tokenizer, and sentence-transformers' modules. A README or a log may change.
 _DESCRIPTIONS = (
     *("config.json", "model_config.json", "bert_config*.json", "ernie_config*.json"),
-    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
-    *("vocab.txt", "vocab.json", "merges.txt", "*.model", "dict.wordseg.pickle"),
-    *("modules.json", "*sentence*.json", "[0-9]_*/config.json"),
+    *("tokenizer.json", "tokenizer_config.json", *_SUPERSEDED),
+    *("tokenizer.model", "spm*.model", "dict.wordseg.pickle"),
+    *("modules.json", "[0-9]_*/config.json"),
+    *("sentence_*_config.json", "config_sentence_transformers.json"),
 )
 
 
@@ -39,5 +46,9 @@ def digest(paths: list[Path], start: bytes = b"") -> str:
 
 
 def differing_files(a: Mapping[str, str], b: Mapping[str, str]) -> str:
-    """Their names, for a message. It is empty if the two fingerprints are equal."""
-    return ", ".join(sorted({name for name, _ in a.items() ^ b.items()}))
+    """Their names, for a message. It is empty if the two fingerprints are of one model."""
+    names = {name for name, _ in a.items() ^ b.items()}
+    if "tokenizer.json" in a:
+        in_one = a.keys() ^ b.keys()
+        names -= {name for pattern in _SUPERSEDED for name in fnmatch.filter(in_one, pattern)}
+    return ", ".join(sorted(names))

@@ -8,11 +8,14 @@ import hashlib
 import json
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any, Self
 
+from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.engine.fingerprints import differing_files, fingerprint
 from nlpkit.engine.plans import Plan
+from nlpkit.engine.run_folder import RunFolder
 from nlpkit.engine.settings import flatten
 from nlpkit.engine.splits import row_texts
 from nlpkit.engine.vocabulary import lender, unknown_characters
@@ -34,18 +37,29 @@ def run_identity(plan: Plan) -> dict[str, Any]:
     return dict(json.loads(json.dumps({"task": plan.task, **settings, **plan.splits.digests()})))
 
 
-def source_fingerprints(plan: Plan) -> dict[str, dict[str, str]]:
+def _fingerprints(plan: Plan, tokenizer: str | None) -> dict[str, dict[str, str]]:
     """Of the backbone, and of the model that lends its tokenizer, by the name of the setting."""
-    source, recipe = plan.source, plan.recipe
-    found = {}
-    if recipe.tokenizer and not registry().has("tokenizer", recipe.tokenizer):
-        found["tokenizer"] = fingerprint(lender(recipe.tokenizer).folder, weights=False)
-    if not recipe.from_scratch and not source.run:
+    source, has_weights, found = plan.source, not plan.recipe.from_scratch, {}
+    if tokenizer and not registry().has("tokenizer", tokenizer):
+        found["tokenizer"] = fingerprint(lender(tokenizer).folder, weights=False)
+    if has_weights and not source.run:
         source.read(plan.choices.task)  # This fetches the weights, and keeps them for training.
-    found["backbone"] = fingerprint(source.folder, weights=not recipe.from_scratch)
+    found["backbone"] = fingerprint(source.folder, has_weights)
     if bridge := source.config.get("bridge"):
         found["backbone"]["bridge"] = bridge
     return found
+
+
+def refuse_changed_models(run: Path, plan: Plan, tokenizer: str | None) -> None:
+    """A finished run stands in for a new one only if it began from the same files."""
+    earlier = RunFolder(run).description().get("fingerprints", {})
+    for role, now in _fingerprints(plan, tokenizer).items():
+        if files := differing_files(earlier.get(role, now), now):
+            raise NlpkitError(
+                f"The {role} has changed in {files} since {run} was trained from it. "
+                "Choose another --out."
+            )
+    plan.source.forget_weights()
 
 
 @dataclass(frozen=True)
@@ -58,7 +72,8 @@ class Identity:
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        return cls(run_identity(plan), source_fingerprints(plan), frozenset(plan.given))
+        fingerprints = _fingerprints(plan, plan.recipe.tokenizer)
+        return cls(run_identity(plan), fingerprints, frozenset(plan.given))
 
     def record(self, resolved: dict[str, Any] | None = None) -> dict[str, Any]:
         """What unfinished.json holds. `resolved` has the values that defaults came to."""

@@ -271,7 +271,7 @@ def _as_json(row: dict[str, Any], number: int) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise NlpkitError(
-            f"Row {number} has {text[error.start]!a}, which is half of a surrogate pair. Remove it."
+            f"Row {number} has {text[error.start]!a}, which is half of a character. Remove it."
         ) from error
     return text
 

@@ -116,13 +116,20 @@ def _tokenizer_names(folder: Path) -> set[Path]:
     return {name for name in names if not name.anchor and ".." not in name.parts}
 
 
-def _save_tokenizer(task: Task, folder: Path) -> list[str]:
+@contextmanager
+def tokenizers_os_errors() -> Iterator[None]:
+    """The tokenizers library reports a failed write as a bare Exception."""
     try:
-        task.tokenizer.save(folder)
+        yield
     except Exception as error:
-        if "os error" not in str(error):  # The tokenizers library raises a bare Exception.
+        if "os error" not in str(error):
             raise
         raise OSError(str(error)) from error
+
+
+def _save_tokenizer(task: Task, folder: Path) -> list[str]:
+    with tokenizers_os_errors():
+        task.tokenizer.save(folder)
     for path in (paths := _files(folder)):
         with path.open("r+b") as file:
             os.fsync(file.fileno())

@@ -11,18 +11,16 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Example, Task, TaskState
 from nlpkit.engine import processes, report
 from nlpkit.engine.corpus import Corpus
-from nlpkit.engine.data import Data
+from nlpkit.engine.data import Data, iterate_rows
 from nlpkit.engine.evaluation import Evaluation
 from nlpkit.engine.files import user_path
 from nlpkit.engine.findings import findings
 from nlpkit.engine.fitting import Fitting
 from nlpkit.engine.headers import ColumnChoice
-from nlpkit.engine.identity import FREE_TO_CHANGE as FREE_TO_CHANGE
 from nlpkit.engine.identity import Identity, default_tokenizer_of_0_1
-from nlpkit.engine.identity import run_identity as run_identity
 from nlpkit.engine.loading import prepare_task, start_backend, trained_model
 from nlpkit.engine.model import Model
-from nlpkit.engine.plans import Plan, make_plan, merge_settings
+from nlpkit.engine.plans import Plan, make_plan, merge_settings, training_rows
 from nlpkit.engine.settings import MachineSettings, TrainingSettings, choose, flatten, pick
 from nlpkit.engine.sources import Source
 from nlpkit.engine.training import Progress, Trainer
@@ -91,7 +89,8 @@ def run(
         given["devices"] = here.world
     elif devices > 1:
         for key in given.keys() & {"train", "dev", "test"}:
-            given[key] = given[key] if isinstance(given[key], str | Path) else list(given[key])
+            if not isinstance(given[key], str | Path):
+                given[key] = list(iterate_rows(given[key]))
         arguments = {**given, "task": task, "overwrite": overwrite}
         reads_stdin = any(given.get(key) == "-" for key in ("train", "dev", "test"))
         result: RunResult = processes.launch(devices, run, arguments, on_step, reads_stdin)
@@ -130,6 +129,7 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
         "settings": settings,
         "tokenizer": vocabulary.loader,
         "added_tokens": vocabulary.added,
+        "fingerprints": identity.fingerprints,
     }
     with ExitStack() as stack:
         workspace = None
@@ -187,7 +187,10 @@ def _as_begun(
 
 def _with_defaults(plan: Plan, defaults: dict[str, Any]) -> Plan:
     values = {**plan.choices.values, **defaults}
-    return replace(plan, choices=choose(plan.task, values), recipe=pick(TrainingSettings, values))
+    choices, rows = choose(plan.task, values), plan.rows
+    if choices.task_settings != plan.choices.task_settings:
+        rows = training_rows(choices.task, plan.splits, choices.task_settings)
+    return replace(plan, choices=choices, recipe=pick(TrainingSettings, values), rows=rows)
 
 
 def _with_facts(task: Task, facts: dict[str, Any]) -> Task:
