@@ -108,3 +108,25 @@ def test_transposed_and_sliced_weights_are_written_as_they_read(tmp_path):
     write_weights(weights, tmp_path / "a.safetensors")
     read = read_weights(tmp_path / "a.safetensors")
     assert {k: v.tolist() for k, v in read.items()} == {k: v.tolist() for k, v in weights.items()}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "file", "first"),
+    [
+        ("RobertaForTokenClassification", "config.json", 1),
+        ("RobertaForTokenClassification", "model_config.json", 0),
+        ("RobertaModel", "config.json", 0),
+    ],
+)
+def test_a_chinese_roberta_counts_positions_as_the_paddlenlp_that_trained_it(
+    architecture, file, first, tmp_path
+):
+    own = {"architectures": [architecture], "paddlenlp_version": None, "pad_token_id": 0}
+    folder = save_tiny_bert(tmp_path / "roberta", model_type="roberta", **own)
+    (folder / "config.json").rename(folder / file)
+    weights, name = read_weights(folder / "model.safetensors"), "embeddings.position_embeddings"
+    weights[f"{name}.weight"] = np.roll(weights[f"{name}.weight"], -first, axis=0)
+    bert = save_tiny_bert(tmp_path / "bert")
+    write_weights(weights, bert / "model.safetensors")
+    ours, expected = (nlpkit.load(f, precision="fp32").embed("你好") for f in (folder, bert))
+    np.testing.assert_allclose(ours, expected, atol=1e-6)

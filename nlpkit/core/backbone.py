@@ -83,6 +83,11 @@ class Backbone(ABC):
         return True
 
     @classmethod
+    def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        """A published model's config as its authors ran it. Raise NlpkitError if that can't be."""
+        return checkpoint.config
+
+    @classmethod
     def family_of(cls, config: dict[str, Any]) -> str:
         return cls.family
 

@@ -17,11 +17,17 @@ class Step(ABC):
     limits: Array
     """For each source, the most tokens to generate, the end token included."""
     end_id: int
+    other_end_ids: Sequence[int] = ()
+    """A published model may have several tokens that end an output."""
     banned_ids: Sequence[int] = ()
     prompts: Sequence[Sequence[int]] = ()
     """For each source, ids that come before its output, which repetition rules count too."""
     takes_tensors = False
     """Whether `advance` takes tokens that are still on the device, and `rewind` spans several."""
+
+    @property
+    def end_ids(self) -> list[int]:
+        return [self.end_id, *self.other_end_ids]
 
     @abstractmethod
     def start(self) -> Tensor:

@@ -15,6 +15,7 @@ _OLD_KEYS = {
     "emb_size": "embedding_size",
 }
 _MODEL_TYPES = {"uie": "ernie", "erniegen": "ernie", "xlmroberta": "xlm-roberta"}
+_TASK_HEAD = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$")
 
 
 def model_folders(parent: Path) -> list[Path]:
@@ -46,11 +47,21 @@ def read_model_config(folder: Path) -> dict[str, Any]:
             config.setdefault("decoder_layers", config.pop("num_decoder_layers"))
         if from_paddle and config["model_type"] == "pegasus":
             config = {"activation_function": "relu", "scale_embedding": True} | config
-    if from_paddle and config["model_type"] == "roberta" and (folder / "vocab.txt").exists():
-        config["model_type"] = "bert"  # the Chinese RoBERTas are BERT, and count positions from 0
+    # The Chinese RoBERTas are BERT, and count positions from 0. Since 2.5.2, PaddleNLP counts them
+    # as RoBERTa does, so a head that it trained and saved with a config.json needs that.
+    is_chinese = (
+        from_paddle and config["model_type"] == "roberta" and (folder / "vocab.txt").exists()
+    )
+    if is_chinese and not (path.name == "config.json" and task_head(config)):
+        config["model_type"] = "bert"
     if config.get("architectures") == ["ErnieForGeneration"]:
         config.setdefault("layer_norm_eps", 1e-5)
     return dict(config)
+
+
+def task_head(config: dict[str, Any]) -> str | None:
+    """The model's architecture, if it has a head that was trained on labels."""
+    return next(filter(_TASK_HEAD.search, config.get("architectures") or []), None)
 
 
 def _model_type(config: dict[str, Any], path: Path) -> str:

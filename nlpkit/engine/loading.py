@@ -1,8 +1,10 @@
 """Build a model: from a run folder, from a published model, or to be trained."""
 
+import json
 import logging
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from nlpkit.core.registry import registry
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Row, Task, TaskState
 from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.engine.configs import task_head
 from nlpkit.engine.model import Model
 from nlpkit.engine.processes import place
 from nlpkit.engine.settings import (
@@ -29,8 +32,6 @@ from nlpkit.engine.vocabulary import Vocabulary, check_size, fit_vocabulary
 
 logger = logging.getLogger(__name__)
 
-_HEAD = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$")
-
 
 def load(model: str | Path, *, task: str | None = None, **settings: Any) -> Model:
     """Open a run folder, or a published model by its name or folder.
@@ -44,13 +45,14 @@ def load(model: str | Path, *, task: str | None = None, **settings: Any) -> Mode
             f"{model} was trained for {source.run['task']}, not {task}. Leave out --task."
         )
     name, checkpoint, state = _trained_for(source, source.run["task"] if source.run else task)
-    heads = list(filter(_HEAD.search, checkpoint.config.get("architectures") or []))
-    if heads and not task and not source.run and name == registry().data["embedder"]:
+    head = task_head(checkpoint.config)
+    if head and not task and not source.run and name == registry().data["embedder"]:
         logger.warning(
             "nlpkit can't use the head of a %s, so %s can only embed, or be a --backbone.",
-            heads[0],
+            head,
             model,
         )
+    given = _without_unsupported(source, state, given)
     choices = choose(name, state.settings | given)
     backend = start_backend(machine, source, given, choices.all_settings(), training=False)
     tokenizer = source.tokenizer()
@@ -142,9 +144,43 @@ def prepare_task(
     return task, vocabulary
 
 
+def _without_unsupported(source: Source, state: TaskState, given: dict[str, Any]) -> dict[str, Any]:
+    """The user has to turn off each of the model's own settings that nlpkit can't apply."""
+    flags = {
+        key: f"--set {key}={off}"
+        for key, off in state.unsupported.items()
+        if key not in given or not _is_off(given[key], off)
+    }
+    if flags:
+        raise NlpkitError(
+            f"nlpkit can't apply {source.name}'s own {', '.join(flags)}, so its results would "
+            f"differ from its authors'. To run it without them, add {' '.join(flags.values())}"
+        )
+    return {key: value for key, value in given.items() if key not in state.unsupported}
+
+
+def _is_off(value: Any, off: Any) -> bool:
+    """Any empty value is 0, whether it is given in Python or as JSON on the command line."""
+    with suppress(TypeError, ValueError):
+        value = json.loads(value)
+    return bool((value or 0) == off)
+
+
+def _tasks_by_preference() -> Iterator[tuple[str, type[Task]]]:
+    """The order is the same however the plugins were installed."""
+    first, last = registry().data["published"], registry().data["embedder"]
+    yield from ((name, registry().load("task", name)) for name in first)
+    embedder = registry().load("task", last)
+    for name, kind in sorted(registry().usable("task"), key=itemgetter(0)):
+        # A task that extends the embedder would, like it, take any model.
+        if name not in first and not issubclass(kind, embedder):
+            yield name, kind
+    yield last, embedder
+
+
 def _trained_for(source: Source, task: str | None) -> tuple[str, Checkpoint, TaskState]:
     """The task asked for, or the first that can use the model as it is."""
-    named = [(task, registry().load("task", task))] if task else registry().usable("task")
+    named = [(task, registry().load("task", task))] if task else _tasks_by_preference()
     for name, kind in named:
         if task:
             source.require(name)

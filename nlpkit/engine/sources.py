@@ -100,8 +100,10 @@ class Source:
     def tokenizer_name(self) -> str:
         if self.run:
             return str(self.run.get("tokenizer") or self.run["settings"]["tokenizer"])
-        # A folder that only lends its tokenizer needs no config.
-        return self.kind.tokenizer_name if self._bridge else "pretrained"
+        try:
+            return self.kind.tokenizer_name
+        except NlpkitError:  # a folder that only lends its tokenizer needs no usable config
+            return Backbone.tokenizer_name
 
     def read(self, task: type[Task]) -> tuple[Checkpoint, TaskState]:
         """The backbone's weights, and what the run learned or `task` can use of the model."""
@@ -115,7 +117,13 @@ class Source:
         checkpoint = read_checkpoint(self.folder)
         if any(name.startswith(HEAD) for name in checkpoint.weights):
             raise NlpkitError(f"{self.name} is a run that lacks {DESCRIPTION}. Copy it whole.")
-        return replace(checkpoint, config=self.config)
+        if self.config.get("quantization_config"):
+            raise NlpkitError(
+                f"{self.name}'s weights are quantized in a form that nlpkit doesn't read. Use the "
+                "model that they were made from, with --precision int8 if memory is short."
+            )
+        checkpoint = replace(checkpoint, config=self.config)
+        return replace(checkpoint, config=self.kind.published_config(checkpoint))
 
     def forget_weights(self) -> None:
         self.__dict__.pop("published", None)

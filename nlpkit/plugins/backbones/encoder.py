@@ -1,7 +1,7 @@
 """The post-LN Transformer encoder of BERT, ERNIE, RoBERTa, XLM-R and ELECTRA."""
 
 import logging
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import PositiveInt
@@ -110,7 +110,21 @@ class Encoder(Transformer):
         ((r"^(cls\.predictions|lm_head)\.bias", r"\1.decoder.bias"),),
         ((r"decoder\.weight", "decoder_weight"),),
     )
+    assumed: ClassVar[dict[str, Any]] = {"is_decoder": False, "task_id": 0, "pool_act": "tanh"}
     config: EncoderConfig
+
+    @classmethod
+    def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Many Chinese RoBERTas are BERT in all but `model_type`, and count positions from 0."""
+        config = super().published_config(checkpoint)
+        names = [*checkpoint.weights, *(config.get("architectures") or [])]
+        is_bert = any(name.startswith(("bert.", "Bert")) for name in names)
+        is_bert &= not any(name.startswith("roberta.") for name in names)
+        return (
+            config | {"model_type": "bert"}
+            if is_bert and config["model_type"] == "roberta"
+            else config
+        )
 
     def _design(self) -> Design:
         config = self.config

@@ -1,6 +1,6 @@
 """GPT-2: a causal, pre-LN stack."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveInt
 
@@ -36,6 +36,7 @@ class Gpt2(Transformer):
     family = "decoder"
     prefix = "transformer"
     stores_transposed = True
+    assumed: ClassVar[dict[str, Any]] = {"is_causal": True}
     config: Gpt2Config
 
     def _design(self) -> Design:
@@ -63,6 +64,8 @@ class Gpt2(Transformer):
             table.linear(f"{n}.expand", [f"h.{n}.mlp.c_fc"], inner, width)
             table.linear(f"{n}.contract", [f"h.{n}.mlp.c_proj"], width, inner)
         table.norm("final_norm", "ln_f", width)
+        if changes.lm_head and self._is_untied(find, "lm_head.weight", "wte.weight"):
+            config.tie_word_embeddings = False
         if changes.lm_head and not config.tie_word_embeddings:
             table.lookup("head.output", "lm_head", config.vocab_size, width)
         return table

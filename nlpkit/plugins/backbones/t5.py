@@ -32,6 +32,7 @@ class T5Config(Config):
     relative_attention_num_buckets: PositiveInt = 32
     relative_attention_max_distance: PositiveInt = 128
     feed_forward_proj: str = "relu"
+    activation_function: str | None = None
     layer_norm_epsilon: float = 1e-6
     dropout_rate: float = 0.1
     decoder_start_token_id: int | None = 0
@@ -54,6 +55,12 @@ class T5(EncoderDecoder):
     prefix = "t5|mt5|transformer"
     config: T5Config
 
+    @classmethod
+    def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        """In transformers, a saved `dense_act_fn` wins over `feed_forward_proj`."""
+        config = super().published_config(checkpoint)
+        return config | {"activation_function": config.get("dense_act_fn")}
+
     def _design(self) -> Design:
         config = self.config
         if self.backend.precision == "fp16":
@@ -61,7 +68,7 @@ class T5(EncoderDecoder):
         self.max_positions = _MOST_POSITIONS
         kind = config.feed_forward_proj
         activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-        rate = config.dropout_rate
+        activation, rate = config.activation_function or activation, config.dropout_rate
         return Design(
             config.d_model, activation, config.layer_norm_epsilon, rate, rate, rate, pre_norm=True
         )

@@ -76,6 +76,8 @@ class Transformer(Backbone):
     other_names: ClassVar[Sequence[Renames]] = ()
     """Ways in which checkpoints spell Hugging Face's names. The first is PaddleNLP's."""
     stores_transposed: ClassVar[bool] = False
+    assumed: ClassVar[dict[str, Any]] = {}
+    """Keys of a published config that would change the results, and the one value that is run."""
     constant_weights: frozenset[str] = frozenset()
 
     config: Any
@@ -115,6 +117,18 @@ class Transformer(Backbone):
             for name in self._table
         }
         self.parameters = {k: v for k, v in self._weights.items() if k not in self.constant_weights}
+
+    @classmethod
+    def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        config = checkpoint.config
+        for key, value in cls.assumed.items():
+            if config.get(key) not in (None, value):
+                raise NlpkitError(
+                    f"The model's config has {key} = {config[key]!r}, which nlpkit's own "
+                    f"{config['model_type']} doesn't run. Name it through a bridge: "
+                    "transformers:MODEL on torch, or paddlenlp:MODEL on paddle."
+                )
+        return config
 
     @abstractmethod
     def _design(self) -> Design: ...

@@ -34,7 +34,9 @@ class Beam(Decoder):
         return self.settings.n
 
     def decode(self, step: Step) -> list[list[list[int]]]:
-        beams, ops = self.settings.beams, step.backend
+        beams, ops, ends = self.settings.beams, step.backend, step.end_ids
+        # Enough candidates are left even if every beam ends, in every way.
+        width = (1 + len(ends)) * beams
         finished: list[list[tuple[float, list[int]]]] = [[] for _ in step.sources]
         owners = np.arange(len(finished))
         outputs = np.zeros((len(owners), 0), dtype=np.int64)
@@ -43,16 +45,15 @@ class Beam(Decoder):
         while True:
             scores = ops.log_softmax(scores)
             scores = apply_rules(scores, outputs, owners, step, self.settings)
-            # Twice the width, so that enough candidates are left even if every beam ends.
-            gains, tokens = ops.top_k(scores, min(2 * beams, scores.shape[1]))
+            gains, tokens = ops.top_k(scores, min(width, scores.shape[1]))
             candidates = totals[:, None] + gains
             length = outputs.shape[1] + 1
             chosen: list[tuple[int, int]] = []
             for source in np.unique(owners):
                 limit, done = step.limits[source], finished[source]
                 going = []
-                for rank, cell in enumerate(best_cells(candidates, owners == source, 2 * beams)):
-                    if tokens[cell] != step.end_id and length < limit:
+                for rank, cell in enumerate(best_cells(candidates, owners == source, width)):
+                    if tokens[cell] not in ends and length < limit:
                         going.append(cell)
                     elif rank < beams:
                         ids = without_end(np.append(outputs[cell[0]], tokens[cell]), step)

@@ -36,7 +36,7 @@ class Greedy(Decoder):
             picks = self._picks(scores, so_far, drafts, owners, step)
             accepted = (picks[:, :-1] == drafts).cumprod(axis=1).sum(axis=1)
             drafter.learn(owners, drafts, picks, accepted)
-            before_end = (picks != step.end_id).cumprod(axis=1).sum(axis=1)
+            before_end = (picks[..., None] != step.end_ids).all(axis=2).cumprod(axis=1).sum(axis=1)
             room = step.limits[owners] - lengths
             counts = np.minimum(np.minimum(accepted, before_end) + 1, room)
             rows, columns = np.nonzero(np.arange(picks.shape[1]) < counts[:, None])

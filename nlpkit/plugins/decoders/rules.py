@@ -38,7 +38,7 @@ def apply_rules(
     cells, firsts = scores.reshape([-1, 1]), rows[:, None] * vocabulary
     banned = [
         (firsts + np.array(step.banned_ids, dtype=np.int64)).ravel(),
-        firsts[lengths < rules.min_length, 0] + step.end_id,
+        (firsts[lengths < rules.min_length] + np.array(step.end_ids)).ravel(),
     ]
     n = rules.no_repeat_ngram
     if rules.repetition_penalty != 1 or n:
@@ -88,7 +88,8 @@ def _force(scores: Tensor, rows: Array, token_id: int | None, step: Step) -> Ten
 
 
 def without_end(ids: Array, step: Step) -> list[int]:
-    return [int(token) for token in ids if token != step.end_id]
+    ends = step.end_ids
+    return [token for token in ids.tolist() if token not in ends]
 
 
 def best_cells(candidates: Array, mine: Array, count: int) -> list[tuple[int, int]]:

@@ -52,7 +52,7 @@ class Sampling(Decoder):
                 for cell in cells:
                     if child_keys[cell] < rivals[-self.results :][0]:
                         break
-                    if tokens[cell] == step.end_id or outputs.shape[1] + 1 >= step.limits[source]:
+                    if tokens[cell] in step.end_ids or outputs.shape[1] + 1 >= step.limits[source]:
                         ids = without_end(np.append(outputs[cell[0]], tokens[cell]), step)
                         done.append((child_keys[cell], ids))
                     else:

@@ -16,7 +16,6 @@ def register_tasks(register: Register) -> None:
         ("ernie-gen", "ernie_gen:ErnieGenPretrain", "Pretrain by infilling words and spans"),
     ):
         register(f"{name}-pretrain", f"{__name__}.pretraining.{target}", summary)
-    # Last, as it takes any published encoder that the others have no use for.
     register(
         "sentence-transformer",
         f"{__name__}.sentences.task:SentenceTransformer",

@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.settings import Settings
 from nlpkit.core.task import Column, Example, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.helpers.text import IDEOGRAPH
@@ -101,17 +102,40 @@ class Pegasus(GeneratingTask):
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         texts = list(map(self._source, inputs))
-        least = self.facts.get("summary_min_length") if self.facts.get("published") else None
-        if not least or getattr(self.decoder.settings, "min_length", None) != least:
-            return self.write(texts, batch_size, _CUT)
-        # Held to a summary's least length, T5 would pad a translation with inventions.
-        free, own = copy.copy(self), self.facts["prefix"]
-        free.decoder = self.decoder_with_minimum(0)
+        instructions = list(map(self._instruction, texts))
         outputs: dict[str, Any] = {}
-        for task, is_summary in ((self, True), (free, False)):
-            part = [text for text in texts if text.lower().startswith(own.lower()) == is_summary]
+        for instruction in dict.fromkeys(instructions):
+            part = [t for t, own in zip(texts, instructions, strict=True) if own == instruction]
+            task = self if instruction is None else self._following(instruction)
             outputs.update(zip(part, task.write(part, batch_size, _CUT), strict=True))
         return [outputs[text] for text in texts]
+
+    def _instruction(self, text: str) -> str | None:
+        """Which of a published model's other tasks the text asks for. None is a summary."""
+        others, text = self.facts.get("instructions"), text.lower()
+        if not others or text.startswith(self.facts["prefix"].strip().lower()):
+            return None
+        return str(max(filter(text.startswith, others), key=len))
+
+    def _following(self, instruction: str) -> "Pegasus":
+        """This task with another instruction's settings, wherever the user has kept a summary's.
+
+        Held to a summary's least length, T5 would pad a translation with inventions.
+        """
+        summary, other = self._saved.settings, self.facts["instructions"][instruction]
+
+        def changed(settings: Settings) -> Any:
+            update = {
+                key: other.get(key, field.default)
+                for key, field in type(settings).model_fields.items()
+                if key in summary and getattr(settings, key) == summary[key]
+            }
+            return settings.model_copy(update=update)
+
+        task = copy.copy(self)
+        task.settings = changed(self.settings)
+        task.decoder = type(self.decoder)(changed(self.decoder.settings))
+        return task
 
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
         references = [_references(title) for _, title in rows]

@@ -25,13 +25,13 @@ class CachedStep(Step):
         pointer: Pointer | None,
         sources: Ids,
         limits: Array,
-        end_id: int,
+        end_ids: Sequence[int],
         banned_ids: Sequence[int],
     ) -> None:
         self.backend = backbone.backend
         self.sources = sources
         self.limits = limits
-        self.end_id = end_id
+        self.end_id, *self.other_end_ids = end_ids
         self.banned_ids = banned_ids
         # The pointer's alignment, and a bridge, read the tokens on the host.
         self.takes_tensors = pointer is None and backbone.backend_name is None

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -23,7 +23,11 @@ from nlpkit.plugins.tasks.generation.alignment import Alignment, padded
 from nlpkit.plugins.tasks.generation.copying import Pointer, Sources
 from nlpkit.plugins.tasks.generation.head import token_losses
 from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, PrefixLayout
-from nlpkit.plugins.tasks.generation.published import GENERATION_KEYS, generation_config
+from nlpkit.plugins.tasks.generation.published import (
+    GENERATION_KEYS,
+    PUBLISHED_FACTS,
+    generation_config,
+)
 from nlpkit.plugins.tasks.generation.step import CachedStep
 from nlpkit.plugins.tasks.readability import warn_if_unreadable
 
@@ -72,7 +76,9 @@ class GeneratingTask(Task):
 
     @classmethod
     def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
-        return super().inherit(earlier, facts | {"published": False, "total_lengths": {}})
+        """Of a published model's ways of generating, training keeps only the prefix."""
+        kept = {key: value for key, value in earlier.facts.items() if key not in PUBLISHED_FACTS}
+        return super().inherit(replace(earlier, facts=kept), facts)
 
     def build(self) -> None:
         settings, backbone, tokenizer = self.settings, self.backbone, self.tokenizer
@@ -81,6 +87,9 @@ class GeneratingTask(Task):
         self.pointer = Pointer(self) if copies else None
         self.end_id = tokenizer.special_id("end")
         published = self.facts.get("published", False)
+        own_ends = self.facts.get("end_ids", [])
+        self.end_ids = [n for n in own_ends if n < backbone.vocabulary_size] or [self.end_id]
+        """The tokens that end an output. A published model's may differ from a source's end."""
         # The pointer needs a first token, to stand for generating.
         self.opening = tokenizer.opening or ([self.end_id] if copies else [])
         self.closing = [] if published and backbone.family == "decoder" else [self.end_id]
@@ -104,7 +113,8 @@ class GeneratingTask(Task):
             self._own_limit = self._saved.settings.get("max_target_length", field.default)
 
     def make_layout(self) -> Layout:
-        return PrefixLayout(min(1, self.backbone.segment_count - 1), self.backbone.decoder_start)
+        start = self.facts.get("decoder_start", self.backbone.decoder_start)
+        return PrefixLayout(min(1, self.backbone.segment_count - 1), start)
 
     def target_room(self, source_length: int) -> int:
         """The most tokens that fit in a target beside such a source, its end token apart."""
@@ -222,7 +232,7 @@ class GeneratingTask(Task):
             self.pointer,
             sources,
             np.array(limits) + len(self.lead),
-            self.end_id,
+            self.end_ids,
             self.banned_ids,
         )
         if not layout.shares_positions:
@@ -247,8 +257,21 @@ class GeneratingTask(Task):
             for batch in batches(list(group), lambda job: len(job[0]), batch_size, most_tokens):
                 step = self.step([source for source, _ in batch], [limit for _, limit in batch])
                 for job, outputs in zip(batch, decoder.decode(step), strict=True):
-                    done[job] = [self.spell(job[0], ids) for ids in outputs]
+                    done[job] = [self._finish(*job, ids) for ids in outputs]
         return [list(done.get(job) or [""] * self.decoder.results) for job in jobs]
+
+    def _finish(self, source: Sequence[int], limit: int, output: list[int]) -> str:
+        # A plugin's decoder may know of only one end token.
+        output = list(takewhile(lambda token: token not in self.end_ids, output))
+        if len(output) >= limit + len(self.lead):
+            if limit < self.longest_output and limit > self.target_room(len(source)):
+                self.warn_once(
+                    "Some outputs are cut off, as they and their sources fill the model's "
+                    "positions. To leave them more, lower max_source_length."
+                )
+            elif self.output_kind == "text":
+                self.warn_once("Some outputs are cut off. To allow more, raise max_target_length.")
+        return self.spell(source, output)
 
     def decoder_with_minimum(self, length: int) -> Decoder:
         return type(self.decoder)(self.decoder.settings.model_copy(update={"min_length": length}))
@@ -294,9 +317,9 @@ class GeneratingTask(Task):
         checkpoint = self.backbone.export("lm", paddle=peer == "paddlenlp")
         decoding, limit = self.decoder.settings.model_dump(), self.longest_output + len(self.lead)
         config = generation_config(decoding, limit, self.total_lengths) | {
-            "eos_token_id": self.end_id,
+            "eos_token_id": self.end_ids if self.end_ids[1:] else self.end_ids[0],
             "pad_token_id": self.tokenizer.special_id("pad", "end"),
-            "decoder_start_token_id": self.backbone.decoder_start,
+            "decoder_start_token_id": next(iter(self.layout.opening), None),
             "suppress_tokens": self.banned_ids or None,
         }
         described = {k: v for k, v in checkpoint.config.items() if k not in GENERATION_KEYS}
