@@ -16,6 +16,7 @@ from nlpkit.cli.shared import (
     reading_from,
     reading_options,
     reporting,
+    require_stdout,
     set_option,
     settings_from,
     task_option,
@@ -65,6 +66,7 @@ def check(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> Non
     from nlpkit.cli import terminal
     from nlpkit.engine import checking
 
+    require_stdout()
     report = checking.check(task, **settings_from(pairs, flags))
     if as_json:
         return print_json(report)
@@ -114,6 +116,7 @@ def evaluate(
     from nlpkit.cli import terminal
     from nlpkit.engine.loading import load
 
+    require_stdout()
     reading = reading_from(flags)
     evaluation = load(model, **settings_from(pairs, flags)).evaluate(data, columns, **reading)
     if as_json:
@@ -140,9 +143,10 @@ def score(
 ) -> None:
     """Score a file of predictions against a file of references."""
     from nlpkit.cli import terminal
-    from nlpkit.engine import scoring
+    from nlpkit.engine import scored_files, scoring
 
-    predicted, wanted = scoring.read_scored_files(
+    require_stdout()
+    predicted, wanted = scored_files.read_scored_files(
         predictions, references, columns, **reading_from(flags)
     )
     scores = scoring.score(predictions=predicted, references=wanted, **settings_from(pairs, flags))

@@ -118,8 +118,6 @@ def reporting(command: Command) -> Command:
 
         terminal.show_messages(quiet=place().rank > 0)
         try:
-            if sys.stdout is None:
-                raise NlpkitError("Standard output is closed. To discard it, add >/dev/null.")
             with Signals():
                 command(**arguments)
         except KeyboardInterrupt as stopped:
@@ -194,12 +192,19 @@ def print_json(value: dict[str, Any]) -> None:
     echo(json.dumps(value, ensure_ascii=False, default=str) + "\n")
 
 
+def require_stdout() -> None:
+    """Results that are only printed would be lost without a word."""
+    if sys.__stdout__ is None:
+        raise NlpkitError("Standard output is closed. To discard it, add >/dev/null.")
+
+
 def echo(text: str) -> None:
     """Of several processes, only the first prints."""
     from nlpkit.engine.processes import place
 
     if place().rank:
         return
+    require_stdout()
     try:
         click.echo(text, nl=False)
     except BrokenPipeError:

@@ -56,8 +56,6 @@ class DataFile:
         self._gzipped = False
         with self._reading():
             if self.name == "-":
-                if sys.stdin is None:
-                    raise NlpkitError("Standard input is closed. Give a file.")
                 self._path = _spooled(sys.stdin.buffer)
             elif self._path.is_fifo():
                 self._path = _spooled(self._path)

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _LATIN_NAME = re.compile(r"[A-Za-z]\w{0,39}", re.ASCII)
 _CHINESE_NAME = re.compile(r"\w{0,12}(内容|文本|标题|正文|摘要|评论|句子|短信|名称)([(（].*[)）])?")
-_SENTENCE = re.compile(r".*[。？！.?!]|.{61,}", re.DOTALL)
+_SENTENCE = re.compile(r".*[。？！.?!]|(?!\w+\Z).{31,}", re.DOTALL | re.ASCII)
 _NO_VALUE = re.compile(r"n/?a|nan|null|none|-?inf|#.*|-*", re.IGNORECASE)
 _REMARK = re.compile(r"# |sep=")
 _MOST_TITLE_ROWS, _MOST_WIDE_TITLE_ROWS = 10, 3
