@@ -129,6 +129,8 @@ def test_a_short_first_text_is_an_input(first, tmp_path):
         [("这一段的小标", "标题"), ("今天下了一整天的雨", "天气"), ("球队赢下了决赛", "体育")],
         [("留言", "星级"), ("送得快", "5"), ("包装差", "1")],
         [("留言", "态度"), *LABELLED],
+        [("text", "2024"), ("送得快", "5"), ("包装差", "1")],
+        [("text", "label"), ("text", "noun"), ("run", "verb")],
     ],
 )
 def test_a_first_row_that_could_be_either_is_a_question(rows, tmp_path):
@@ -259,6 +261,17 @@ def test_a_named_column_takes_no_other_role_by_position(task, header, tmp_path):
     path = save(tmp_path / "a.tsv", [header, *(row[: len(header)] for row in PAIRS)])
     with pytest.raises(NlpkitError, match="--columns"):
         rows_of(path, task)
+
+
+def test_a_column_of_numbers_is_not_taken_for_a_text(tmp_path):
+    path = save(tmp_path / "a.tsv", [("", b, label) for _, b, label in PAIRS])
+    with pytest.raises(NlpkitError, match="only numbers where the text_b should be"):
+        rows_of(path, "sentence-transformer")
+
+
+def test_a_name_given_to_columns_marks_the_header(tmp_path):
+    path = save(tmp_path / "a.tsv", [("What did they say?", "2024"), ("送得快", "5")])
+    assert rows_of(path, "classify", ["What did they say?", 2]) == [("送得快", "5")]
 
 
 UNLABELLED = {

@@ -12,7 +12,8 @@ from nlpkit.engine import limits
 from nlpkit.engine.cells import as_row as as_row
 from nlpkit.engine.cells import input_cells
 from nlpkit.engine.data_file import DataFile
-from nlpkit.engine.datasets import Dataset, Folder
+from nlpkit.engine.datasets import Dataset as Dataset
+from nlpkit.engine.datasets import Folder
 from nlpkit.engine.datasets import Record as Record
 from nlpkit.engine.datasets import Rows as Rows
 from nlpkit.engine.files import user_path

@@ -15,7 +15,7 @@ from nlpkit.engine.cells import ShownValue, as_row, has_surrogate, input_cells
 from nlpkit.engine.column_names import key
 from nlpkit.engine.data_file import DataFile
 from nlpkit.engine.folders import folder_parts
-from nlpkit.engine.headers import UNLABELLED, ColumnChoice, Layout, Sample, known_names
+from nlpkit.engine.headers import UNLABELLED, ColumnChoice, Layout, Sample, chosen, known_names
 from nlpkit.engine.headings import Heading, find_heading
 from nlpkit.engine.tables import Table, leading
 
@@ -89,7 +89,7 @@ class Dataset(Rows):
             if row != [] and not isinstance(row, NlpkitError)
         )
         self._objects = bool(numbered) and isinstance(numbered[0][1], dict)
-        self._heading = self._find_heading(numbered, known_names([*columns, *others], choice))
+        self._heading = self._find_heading(numbered, [*columns, *others], choice)
         header = self._heading.header and [str(cell).strip() for cell in self._heading.header]
         if has_surrogate(header):
             raise NlpkitError(f"{self._where(self._heading.end)} holds half of a character.")
@@ -108,12 +108,15 @@ class Dataset(Rows):
         self.places = self._layout.places
         self._names = self._record_names()
 
-    def _find_heading(self, numbered: list[tuple[int, Any]], known: set[str]) -> Heading:
-        table = self._table
+    def _find_heading(
+        self, numbered: list[tuple[int, Any]], columns: Sequence[Column], choice: ColumnChoice
+    ) -> Heading:
+        table, known = self._table, known_names(columns, choice)
         if not numbered or self._objects:
             return Heading()
         if table.delimited:
-            return find_heading(table, numbered, known)
+            asked = {part for part in chosen(choice) if not part.isdigit()}
+            return find_heading(table, numbered, known, asked)
         place, first = numbered[0]
         has_names = self._file is not None and len({*map(key, first)} & known) > 1
         is_header = has_names if table.has_header is None else table.has_header

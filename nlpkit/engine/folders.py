@@ -30,7 +30,7 @@ def folder_parts(folder: Path, pairs: bool) -> tuple[list[tuple[str, ...]], list
     names = [name for name in names if not _HIDDEN.search(name)]
     targets = _parallel(names) if pairs else {}
     taken = set(targets.values())
-    parts = [
+    parts: list[tuple[str, ...]] = [
         (name, targets[name]) if name in targets else (name,)
         for name in names
         if name in targets or (name not in taken and _is_data(name))

@@ -151,9 +151,12 @@ class Sample:
         if len(free) > len(wanted) + (0 if header else spare):
             raise unclear
         places = dict(zip(wanted, free, strict=False))
-        for column, index in places.items() if header else ():
-            if _means_another(header[index], column, others):
+        for column, index in places.items():
+            if header and _means_another(header[index], column, others):
                 raise self._lacks(column, columns)
+            if role(column.name) == "text" and len(self.numbers) > 1 and self._is_numeric(index):
+                problem = f"{self.name} has only numbers where the {column.name} should be."
+                raise self._error(problem, columns)
         return places
 
     def _content(self, needed: int) -> list[int]:
@@ -170,6 +173,9 @@ class Sample:
         is_constant = name is None and len(first) > 4 and len(set(first)) == 1
         skips = (is_id and len(indices) > 1) or (is_constant and len(indices) > needed)
         return [n for n in indices[skips:] if not header or role(header[n]) != "id"]
+
+    def _is_numeric(self, index: int) -> bool:
+        return len(self.rows) > 4 and all(NUMBER.fullmatch(str(row[index])) for row in self.rows)
 
     def _label(self, index: int) -> str:
         is_named = self.header and self.header[index]

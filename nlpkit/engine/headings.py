@@ -36,9 +36,12 @@ class Heading:
 
 
 def find_heading(
-    table: Table, numbered: Sequence[tuple[int, list[str]]], known: Collection[str]
+    table: Table, numbered: Sequence[tuple[int, list[str]]], known: Collection[str], asked: set[str]
 ) -> Heading:
-    """From a table's first rows that aren't blank, each with its place."""
+    """From a table's first rows that aren't blank, each with its place.
+
+    `known` has the task's names, and `asked` those that the user gave to --columns.
+    """
     places = [place for place, _ in numbered]
     rows = [[cell.strip() for cell in row] for _, row in numbered]
     titles = _count_titles(rows)
@@ -56,7 +59,7 @@ def find_heading(
         return NlpkitError(f"{table.name}, {table.unit} {places[n]} {problem} It is {shown!r}.")
 
     if table.has_header is not False:
-        if (found := _find_known_header(rows, titles, known)) is not None:
+        if (found := _find_known_header(rows, titles, known, asked)) is not None:
             return heading(found, is_header=True)
         if table.has_header:
             return heading(titles, is_header=True)
@@ -82,7 +85,12 @@ def _count_titles(rows: Rows) -> int:
     return next((n for n, text in enumerate(texts) if not text or ID.fullmatch(text)), wide)
 
 
-def _find_known_header(rows: Rows, titles: int, known: Collection[str]) -> int | None:
+def _find_known_header(
+    rows: Rows, titles: int, known: Collection[str], asked: set[str]
+) -> int | None:
+    for n, row in enumerate(rows[:_MOST_TITLE_ROWS] if asked else ()):
+        if asked <= set(map(key, row)):
+            return n
     for n in dict.fromkeys((titles, 0)):
         if _has_known_names(rows[n], rows[n + 1 :], known):
             return n
@@ -98,10 +106,11 @@ def _find_known_header(rows: Rows, titles: int, known: Collection[str]) -> int |
 
 def _has_known_names(row: list[str], below: Rows, known: Collection[str]) -> bool:
     names = {n: key(cell) for n, cell in enumerate(row) if _is_known(cell, known)}
-    if not names or _recurs(row, below):
-        return False
-    if len(names) > 1:
+    columns = _columns(row, below)
+    if sum(row[n] not in columns[n] for n in names) > 1:
         return True
+    if len(names) != 1 or _recurs(row, below):
+        return False
     [(place, name)] = names.items()
     if _filled(row) == 1:
         return role(name) == "text" or (name in known and name != "no")
@@ -110,7 +119,6 @@ def _has_known_names(row: list[str], below: Rows, known: Collection[str]) -> boo
     # A single known word, such as "query" or "no", may be a label. Above texts or numbers it isn't.
     if name in known and role(name) in ("id", "label") and name != "no":
         return True
-    columns = _columns(row, below)
     longest = max(columns, key=lambda cells: len("".join(cells)))
     cells = columns[place]
     is_long = 2 * len("".join(cells)) > len("".join(longest))
@@ -120,8 +128,13 @@ def _has_known_names(row: list[str], below: Rows, known: Collection[str]) -> boo
 
 def _could_be_header(row: list[str], below: Rows, known: Collection[str]) -> bool:
     """Whether a row is unlike the rows below it in a way that a header is."""
-    if all(other == row for other in below):
-        return not below and any(_is_known(cell, known) for cell in row)
+    is_known = [_is_known(cell, known) for cell in row if cell]
+    if below and all(other == row for other in below):
+        return False
+    if all(is_known) or (any(is_known) and not _recurs(row, below)):
+        return True
+    if not below:
+        return False
     numbering = [str(n) for n in range(len(row))]
     if len(row) > 1 and row in (numbering, ["", *numbering[:-1]]):  # pandas' default names
         return not all(map(_holds_numbers, _columns(row, below)[-2:]))
@@ -133,7 +146,7 @@ def _could_be_header(row: list[str], below: Rows, known: Collection[str]) -> boo
             continue
         # A label that never recurs is no surprise where other labels are as rare.
         is_lone = _holds_labels(cells) and not (has_sentence and 1 in Counter(cells).values())
-        if _holds_numbers(cells) or (name and (is_lone or _is_known(name, known))):
+        if _holds_numbers(cells) or (name and is_lone):
             return True
     if all(map(str.isascii, row)) and len(row) > 1:
         return all(any(map(IDEOGRAPH.search, other)) for other in below) or _named_alone(row, below)

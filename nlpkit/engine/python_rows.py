@@ -64,7 +64,9 @@ def _frame_rows(frame: Any) -> Iterator[Any]:
 
 def _dataset_rows(dataset: Any) -> Iterator[Any]:
     """A dataset stores a sequence of tags as ids, and their names in its features."""
-    inner = {name: getattr(feature, "feature", None) for name, feature in dataset.features.items()}
+    inner: dict[str, Any] = {
+        name: getattr(feature, "feature", None) for name, feature in dataset.features.items()
+    }
     tags = {name: feature.names for name, feature in inner.items() if hasattr(feature, "names")}
     rows: Iterable[dict[str, Any]] = map(plain, dataset)
     for row in rows:
