@@ -1,6 +1,7 @@
 import platform
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -198,14 +199,48 @@ def test_packed_weights_give_the_public_paths_result(activation):
 def test_padding_in_groups_changes_nothing(backend_name, device, tiny_bert):
     backend = make_backend(backend_name, device, kernels=False)
     backbone = make_task("unilm-sms", tiny_bert, backend).backbone
-    sequences = [[7] * 3, [8] * 4, [9, 10] * 70, [11] * 2]
-    assert len(backend.plan_attention(Tokens.bidirectional(sequences), Heads(4, 1.0))) > (
-        backend.device == "cpu"
-    )
+    # A GPU pads far more before it starts another group.
+    sequences = [[7] * 3, [8] * 4] * 30 + [[9, 10] * 70, [11] * 2]
+    plan = backend.plan_attention(Tokens.bidirectional(sequences), Heads(4, 1.0))
+    assert plan[0].padding.shape == (60, 4, 4)
     with backend.inference():
         together = backend.numpy(backbone.forward(Tokens.bidirectional(sequences)))
         alone = [backend.numpy(backbone.forward(Tokens.bidirectional([s]))) for s in sequences]
     np.testing.assert_allclose(together, np.vstack(alone), atol=1e-5)
+
+
+def record_on_a_cpu(step, pool):
+    """What a CUDA graph does: the same operations on the same memory, with no Python between.
+
+    A number or a tensor that the step's Python would have chosen afresh stays as it was recorded.
+    """
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves, tree_map
+
+    operations = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            assert operation is not torch.ops.aten._local_scalar_dense.default, "reads to the host"
+            result = operation(*args, **kwargs or {})
+            operations.append((operation, (args, kwargs or {}), result))
+            return result
+
+    with Recorder():
+        output = step()
+
+    def replay():
+        fresh = {}
+        for operation, arguments, recorded in operations:
+            args, kwargs = tree_map(lambda value: fresh.get(id(value), value), arguments)
+            results = zip(
+                tree_leaves(recorded), tree_leaves(operation(*args, **kwargs)), strict=True
+            )
+            fresh.update((id(old), new) for old, new in results if torch.is_tensor(old))
+        return fresh[id(output)].clone()
+
+    return replay
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -214,8 +249,7 @@ def test_padding_in_groups_changes_nothing(backend_name, device, tiny_bert):
 def test_flex_attention_and_graphs_change_nothing(
     model_type, decoder, device, tmp_path, monkeypatch
 ):
-    """On a CPU, a recording is the step itself, tied to the tensors that it first saw."""
-    backend, recordings = make_backend("torch", device, kernels=False), []
+    backend, replays = make_backend("torch", device, kernels=False), []
     settings = {"decoder": decoder, "min_length": 9, "max_target_length": 20}
     settings |= {"copy": False} if decoder == "lookahead" else {}
     task = make_task("ernie-gen", tiny_for(tmp_path, model_type, ROWS), backend, **settings)
@@ -227,17 +261,26 @@ def test_flex_attention_and_graphs_change_nothing(
     loss, outputs = results()
     from nlpkit.plugins.backends import torch_gpu
 
-    record = torch_gpu.record if device == "gpu" else lambda step, pool: step
-    monkeypatch.setattr(
-        torch_gpu, "record", lambda *given: recordings.append(given) or record(*given)
-    )
+    record = torch_gpu.record if device == "gpu" else record_on_a_cpu
+
+    def counting(step, pool):
+        replay, number = record(step, pool), len(replays)
+        replays.append(0)
+
+        def counted():
+            replays[number] += 1
+            return replay()
+
+        return counted
+
+    monkeypatch.setattr(torch_gpu, "record", counting)
     backend.device, backend.settings.flex_attention, backend.settings.cuda_graphs = (
         "gpu",
         True,
         True,
     )
     assert results() == (pytest.approx(loss, rel=1e-4), outputs)
-    assert 0 < len(recordings) < 10
+    assert 0 < len(replays) < 10 and max(replays) > 1
 
 
 def test_the_fused_losses_have_the_gradients_of_their_formulas(backend):
@@ -257,3 +300,26 @@ def test_making_tensors_leaks_nothing(backend_name):
     before = sys.getallocatedblocks()
     assert all(backend.numpy(backend.tensor(ids))[2] == 2 for _ in range(5000))
     assert sys.getallocatedblocks() - before < 1000
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_computed_weight_is_not_kept(kernels, backend_name):
+    backend, rng = make_backend(backend_name, kernels=kernels), np.random.default_rng(0)
+    x, weight = (rng.normal(size=(4, 8)).astype("f4") for _ in range(2))
+    stored, bias, computed = backend.parameter(weight), backend.parameter(np.ones(4, "f4")), []
+    with backend.inference():
+        for scale in range(20):
+            adapted = stored * scale
+            computed.append(weakref.ref(adapted))
+            found = backend.numpy(backend.linear(backend.tensor(x), adapted, bias))
+            np.testing.assert_allclose(found, x @ weight.T * scale + 1, atol=1e-4)
+    del adapted
+    assert all(reference() is None for reference in computed) and not backend._ready
+
+
+def test_emulated_bf16_is_said_to_be_slow(monkeypatch, caplog):
+    make_backend("torch")
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
+    assert make_backend("torch", precision="auto").precision == "fp32" and not caplog.text
+    make_backend("torch", precision="bf16")
+    assert "slower than fp32" in caplog.text

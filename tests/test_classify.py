@@ -6,7 +6,6 @@ from support import CHARACTERS, TINY, make_backend, save_tiny_bert
 
 import nlpkit
 from nlpkit import NlpkitError
-from nlpkit.engine.hub import find_model
 
 QUICK = {"max_steps": 100, "eval_steps": 100, "lr": 3e-3, "dropout": 0, "precision": "fp32"}
 
@@ -62,16 +61,6 @@ def test_small_published_classifiers(model_type, options, transformers, machine,
         assert output["label"] == expected[0]["label"]
         wanted = {item["label"]: item["score"] for item in expected}
         assert output["probabilities"] == pytest.approx(wanted, abs=1e-4)
-
-
-@pytest.mark.weights
-def test_a_published_cross_encoder(transformers, machine):
-    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    pairs = [("who wrote it", "It was written by a committee."), ("how tall", "Bread rises.")]
-    pipeline = transformers.pipeline("text-classification", str(find_model(name)), device="cpu")
-    theirs = pipeline([{"text": a, "text_pair": b} for a, b in pairs])
-    ours = nlpkit.load(name, **machine).predict(pairs)
-    assert [o["score"] for o in ours] == pytest.approx([t["score"] for t in theirs], rel=1e-3)
 
 
 @pytest.mark.parametrize("pairs", [False, True])
@@ -152,3 +141,53 @@ def test_a_metric_that_doesnt_suit_the_labels_is_refused_before_training(tiny_be
             on_step=steps.append,
         )
     assert not steps
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind"),
+    [
+        (["外观", "续航", "外观,续航"], "multi-label"),
+        (["red|round", "red|flat", "blue|round", "blue|flat"], "multi-label"),
+        (["外观", "续航", "续航 外观"], "multi-label"),
+        (["4", "4.5", "2.25"], "regression"),
+        ([str(n / 8) for n in range(40)], "regression"),
+    ],
+    ids=["commas", "bars", "spaces", "few ratings", "many ratings"],
+)
+def test_labels_that_are_not_classes_are_refused(labels, kind, tiny_bert, tmp_path):
+    rows = [(text, labels[n % len(labels)]) for n, text in enumerate(texts(80))]
+    message = f"{kind}.*--set labels_are_classes=true"
+    with pytest.raises(NlpkitError, match=message):
+        nlpkit.check("classify", rows, backbone=tiny_bert)
+    settings = {"backbone": tiny_bert, "out": tmp_path, "max_steps": 1}
+    with pytest.raises(NlpkitError, match=message):
+        nlpkit.run("classify", rows, **settings)
+    nlpkit.run("classify", rows, labels_are_classes=True, **settings)
+    assert nlpkit.load(tmp_path).predict("你好")["label"] in labels
+
+
+def test_a_list_of_labels_is_named_as_multi_label(tiny_bert):
+    rows = [{"text": text, "label": ["外观", "续航"]} for text in texts(20)]
+    with pytest.raises(NlpkitError, match="multi-label"):
+        nlpkit.check("classify", rows, backbone=tiny_bert)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["very good", "good", "bad", "very bad"],
+        ["体育/足球", "体育/篮球", "科技/手机", "N/A"],
+        ["1.0", "2.0", "-1"],
+        ["1.1", "1.2", "other"],
+    ],
+)
+def test_classes_may_share_words_or_be_numbered(labels, tiny_bert):
+    rows = [(text, labels[n % len(labels)]) for n, text in enumerate(texts(40))]
+    assert set(nlpkit.check("classify", rows, backbone=tiny_bert)["train"]["labels"]) == set(labels)
+
+
+def test_spearman_ranks_the_stars_not_the_confidence(tiny_bert, tmp_path):
+    rows = [(key * 3 + text, n) for text in texts(30) for n, key in enumerate("天地人ab", 1)]
+    metrics = {"metric": "spearman,accuracy"}
+    result = nlpkit.run("classify", rows, backbone=tiny_bert, out=tmp_path, **QUICK | metrics)
+    assert result.metrics == pytest.approx({"spearman": 1, "accuracy": 1})

@@ -28,6 +28,7 @@ def losses(folder):
     [
         ("ernie-gen", {"noise": 0.2, "max_target_length": 12}),
         ("sentence-transformer", {"eval_steps": 1}),
+        ("sentence-transformer", {"accumulate": 8, "max_length": 8}),
         ("ernie-pretrain", {"max_steps": 8}),
     ],
 )
@@ -42,7 +43,7 @@ def test_two_processes_reach_the_loss_of_one(
     settings |= EXACT | {"backend": backend_name, "device": device, "epochs": 2, "batch_size": 8}
     settings["backbone"] = tiny_for(tmp_path / "base", "bert", rows)
     steps = []
-    one = nlpkit.run(task, *data, out=tmp_path / "one", **settings)
+    one = nlpkit.run(task, *data, out=tmp_path / "one", **settings | {"accumulate": 1})
     two = nlpkit.run(task, *data, out=tmp_path / "two", devices=2, on_step=steps.append, **settings)
     assert (two.devices, len(steps), two.dev.rows) == (2, one.steps, one.dev.rows)
     assert losses(two.path) == pytest.approx(losses(one.path), abs=1e-3)

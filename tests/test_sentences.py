@@ -291,3 +291,58 @@ def test_a_dict_is_not_read_as_its_keys(lively_bert):
 def test_scores_may_have_a_decimal_comma():
     rows = [("甲", "乙", "4,75"), ("丙", "丁", "0,5"), ("戊", "己", "2,25")]
     assert scored_pairs(rows)[1] == [4.75, 0.5, 2.25]
+
+
+def with_roles(peer, backbone, folder, **options):
+    """A model whose queries and documents each have a prompt and a length of their own."""
+    modules = peer.sentence_transformer.modules
+    reader = modules.Transformer(
+        str(backbone), max_seq_length=24, query_length=8, document_length=40
+    )
+    stack = [reader, modules.Pooling(32, "mean", include_prompt=False)]
+    prompts = {"query": "你说", "document": "他在说"}
+    model = peer.SentenceTransformer(modules=stack, prompts=prompts, **options)
+    model.save(str(folder), create_model_card=False)
+    return peer.SentenceTransformer(str(folder), device="cpu").eval()
+
+
+def test_queries_and_documents_have_their_own_lengths(peer, lively_bert, tmp_path):
+    theirs = with_roles(peer, lively_bert, tmp_path / "model")
+    ours = nlpkit.load(tmp_path / "model", precision="fp32")
+    exported = nlpkit.export(tmp_path / "model", "sentence-transformers")
+    for model in (theirs, peer.SentenceTransformer(str(exported), device="cpu")):
+        encoders = {"query": model.encode_query, "document": model.encode_document}
+        for role, encode in (encoders | {None: model.encode}).items():
+            np.testing.assert_allclose(ours.embed(TEXTS, role), encode(TEXTS), atol=1e-4)
+    read = [ours.characters_embedded(["天" * 99], role) for role in ("query", "document", None)]
+    assert read == [[4], [35], [22]]
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "dot", "euclidean", "manhattan"])
+def test_training_and_predicting_follow_the_models_prompts_and_similarity(
+    similarity, peer, lively_bert, tmp_path, backend_name
+):
+    import torch
+
+    theirs = with_roles(peer, lively_bert, tmp_path / "model", similarity_fn_name=similarity)
+    u, v = theirs.encode_query(A), theirs.encode_document(B)
+    logits = theirs.similarity(u, v) * (20 if similarity == "cosine" else 1)
+    rows, out = list(zip(A, B, strict=True)), tmp_path / "run"
+    still = {"max_steps": 1, "lr": 1e-9, "dropout": 0, "precision": "fp32", "backend": backend_name}
+    dev = list(zip(B, NEGATIVES, strict=True))
+    result = nlpkit.run(
+        "sentence-transformer", rows, dev, backbone=tmp_path / "model", out=out, **still
+    )
+    loss = torch.nn.functional.cross_entropy(logits, torch.arange(4)).item()
+    assert result.loss == pytest.approx(loss, rel=1e-3)
+    scores = [output["score"] for output in load(out, backend_name).predict(rows)]
+    assert scores == pytest.approx(theirs.similarity_pairwise(u, v).tolist(), rel=1e-4)
+    exported = peer.SentenceTransformer(str(nlpkit.export(out, "sentence-transformers")))
+    assert exported.similarity_fn_name == similarity
+
+
+def test_a_similarity_that_we_lack_is_refused(peer, lively_bert, tmp_path):
+    saved_by_peer(peer, lively_bert, tmp_path, "mean")
+    (tmp_path / "config_sentence_transformers.json").write_text('{"similarity_fn_name": "maxsim"}')
+    with pytest.raises(NlpkitError, match="scores by maxsim"):
+        nlpkit.load(tmp_path)

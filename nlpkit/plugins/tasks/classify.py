@@ -22,7 +22,7 @@ from nlpkit.plugins.tasks.published_heads import exported_head, published_head
 from nlpkit.plugins.tasks.windows import WindowedTask, Windows, WindowSettings, count_tokens
 
 _POOL_ACTIVATIONS = {"electra": "gelu", "distilbert": "relu"}
-_FIRST_OF_A_PAIR = ("text_a", "sentence1", "premise", "query", "question")
+_FIRST_OF_A_PAIR = ("text_a", "sentence1", "premise", "query", "question", "question1")
 
 
 class ClassifySettings(WindowSettings):
@@ -43,7 +43,7 @@ class Classify(WindowedTask):
         Column("text", (*_FIRST_OF_A_PAIR, "sentence", "content", "review", "title", "文本")),
         Column(
             "text_b",
-            ("sentence2", "hypothesis", "passage", "document", "title", "sentence"),
+            ("sentence2", "question2", "hypothesis", "passage", "document", "title", "sentence"),
             optional=True,
         ),
         Column(

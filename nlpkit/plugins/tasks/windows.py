@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 from pydantic import Field
 
 from nlpkit.core.backend import Tensor
+from nlpkit.core.settings import Settings
 from nlpkit.core.task import Row
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask, Framed
@@ -27,7 +28,7 @@ class WindowSettings(EncodingSettings):
 class WindowedTask(EncodingTask):
     """A task that makes one vector of each input."""
 
-    Settings = WindowSettings
+    Settings: ClassVar[type[Settings]] = WindowSettings
 
     @property
     def cuts(self) -> bool:

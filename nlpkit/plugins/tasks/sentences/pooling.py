@@ -8,7 +8,9 @@ from nlpkit.core.backend import Backend, Tensor
 from nlpkit.core.tokens import Array, Tokens, grid
 
 
-def pool(ops: Backend, states: Tensor, tokens: Tokens, modes: Sequence[str], skip: Array) -> Tensor:
+def pool(
+    ops: Backend, states: Tensor, tokens: Tokens, modes: Sequence[str], skip: int | Array
+) -> Tensor:
     """Each mode's vectors side by side, leaving out each text's first `skip` tokens."""
     skipped = np.minimum(skip, tokens.lengths - 1)
     starts, lengths = tokens.starts + skipped, tokens.lengths - skipped

@@ -105,10 +105,10 @@ def scored_pairs(rows: Sequence[Row]) -> tuple[list[Row], list[float]]:
     return positives + negatives, [1.0] * len(positives) + [0.0] * len(negatives)
 
 
-def best_threshold(scores: Sequence[float], similar: Sequence[bool]) -> float:
-    """The cut with the highest accuracy, midway between two scores."""
+def best_threshold(scores: Sequence[float], similar: Sequence[bool], highest: float = 1.0) -> float:
+    """The cut with the highest accuracy, midway between two scores. None is over `highest`."""
     values, which = np.unique(scores, return_inverse=True)
     gains = np.bincount(which, weights=np.where(similar, -1, 1))
     below = int(np.concatenate([[0], np.cumsum(gains)]).argmax())
-    edges = [values[0] - 0.02, *values, values[-1] + 0.02]
+    edges = [values[0] - 0.02, *values, min(values[-1] + 0.02, highest)]
     return float(edges[below] + edges[below + 1]) / 2

@@ -1,6 +1,7 @@
 """Match texts by the similarity of their vectors, which is usually the cosine."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Annotated, Any, Literal
@@ -206,17 +207,10 @@ class SentenceTransformer(Embedder):
 
         Scored pairs count as similar in the upper half of their range.
         """
-        learned = self.facts.get("shape")
         if shape_of(rows) == "positive pairs":
-            if learned in ("labelled pairs", "scored pairs"):
-                raise NlpkitError(
-                    f"The model learns from {learned}, and the rows to score have no label. For "
-                    "its outputs on them, use `nlpkit predict`. If they have labels, name that "
-                    "column with --columns TEXT_A,TEXT_B,LABEL."
-                )
             answers = right_answers(rows)
             return [(query, own[0]) for query, own in answers.items()], list(answers.values())
-        may_be_grades = learned == "scored pairs" and len(rows) < ENOUGH_ROWS
+        may_be_grades = self.facts.get("shape") == "scored pairs" and len(rows) < ENOUGH_ROWS
         if not self.settings.label_order and not may_be_grades:
             refuse_class_ids(rows)
         pairs, values = scored_pairs(rows)
@@ -229,6 +223,11 @@ class SentenceTransformer(Embedder):
         unsuited = [m for m in chosen if m in (for_pairs if are_queries else _RETRIEVAL_METRICS)]
         if not unsuited:
             return chosen
+        if are_queries and self.facts.get("shape") not in ("positive pairs", "triplets"):
+            raise NlpkitError(
+                "The pairs to score have no label. For the model's outputs on them, use `nlpkit "
+                "predict`. If every pair is a text and its match, add --metric recall@1."
+            )
         suited = _RETRIEVAL_METRICS if are_queries else for_pairs
         if tuple(chosen) in (self.metrics, for_pairs):
             return suited
@@ -259,14 +258,19 @@ class SentenceTransformer(Embedder):
             similar = [
                 texts[n] in right for n, right in zip(chosen, [*references] * 2, strict=True)
             ]
-            self.facts["threshold"] = best_threshold(scores.tolist(), similar)
+            self._fit_threshold(scores.tolist(), similar)
         return [texts[n] for n in nearest(self.similarity, queries, documents)]
 
     def calibrate(self, outputs: list[Any], references: Sequence[Any]) -> list[Any]:
         scores = [output["score"] for output in outputs]
         similar = [reference["label"] == _word(True) for reference in references]
-        self.facts["threshold"] = best_threshold(scores, similar)
+        self._fit_threshold(scores, similar)
         return list(map(self._output, scores))
+
+    def _fit_threshold(self, scores: list[float], similar: list[bool]) -> None:
+        """Even if no pair of dev is similar, a text must stay similar to itself."""
+        highest = {"cosine": 1.0, "dot": math.inf}.get(self.similarity, 0.0)
+        self.facts["threshold"] = best_threshold(scores, similar, highest)
 
     def _output(self, score: float) -> dict[str, Any]:
         threshold = self.facts.get("threshold")
