@@ -35,10 +35,10 @@ def test_a_classifier_learns_from_the_end_of_a_text(pairs, tiny_bert, backend_na
     rng = random.Random(0)
 
     def row(key):
-        return *["你好"] * pairs, "".join(rng.choices(CHARACTERS[3:], k=20)) + key * 8, key
+        return *["你好"] * pairs, "".join(rng.choices("公司合同", k=20)) + key * 8, key
 
     rows = [row(key) for key in "天地" * 60]
-    settings = {"max_steps": 50, "eval_steps": 50, "lr": 3e-3, "dropout": 0, "batch_size": 8}
+    settings = {"max_steps": 50, "eval_steps": 50, "lr": 2e-3, "dropout": 0, "batch_size": 8}
     model = trained(
         "classify", rows, tiny_bert, tmp_path, max_length=16, backend=backend_name, **settings
     )

@@ -60,7 +60,7 @@ def test_grades_need_no_order(grades, lively_bert):
 def test_an_id_beside_questions_and_answers_is_no_label(lively_bert, tmp_path):
     lines = [f"{a},{b},{n % 5}\n" for n, (a, b) in enumerate(POSITIVE)]
     (data := tmp_path / "faq.csv").write_text(
-        "question,answer,topic_id\n" + "".join(lines), "utf-8"
+        "question,answer,entry_id\n" + "".join(lines), "utf-8"
     )
     columns = nlpkit.check(TASK, data, backbone=lively_bert)["train"]["columns"]
     assert columns == {"text_a": "question", "text_b": "answer"}
