@@ -21,6 +21,7 @@ from nlpkit.engine.files import refuse_occupied, user_path, write_json
 from nlpkit.engine.identity import FREE_TO_CHANGE, run_identity
 from nlpkit.engine.intervals import bootstrap
 from nlpkit.engine.loading import load
+from nlpkit.engine.mistakes import find_mistakes
 from nlpkit.engine.plans import Plan, make_plan, merge_settings
 from nlpkit.engine.runs import run
 from nlpkit.engine.settings import MachineSettings, choose, flatten, keys
@@ -34,6 +35,7 @@ logger = logging.getLogger(__name__)
 _VARIED = ("backbone", "tokenizer", "seed", "decoder")
 _SETS = ("train", "dev", "test")
 _IDENTITY = "comparison.json"
+_SCORES_FORMAT = 2  # Scores saved in an earlier format are measured again.
 _TIMED_INPUTS = 128
 
 
@@ -88,11 +90,11 @@ def compare(
         values = {key: value for key, value in values.items() if key not in decoding_keys}
         for name in decoders:
             own = machine | _spelled_out(task, values | combination | decoding[name])
-            saved = path / f"scores-{_digest(own)}.json"
+            saved = path / f"scores-{_digest([_SCORES_FORMAT, own])}.json"
             if not saved.exists():
                 write_json(saved, _measure(path, plan.splits.test or plan.splits.dev, own))
             measured = read_json(saved)
-            details.append(measured.pop("examples"))
+            details.append(measured.pop("mistakes"))
             results.append(measured | {"path": str(path)})
     report.write_comparison(folder, identity, results, details)
     write_json(folder / METRICS, {"results": results})
@@ -186,5 +188,5 @@ def _measure(path: Path, rows: list[Row], settings: dict[str, Any]) -> dict[str,
         "training_tokens_per_second": summary["tokens_per_second"],
         "inputs_per_second": len(inputs) / (time.perf_counter() - started),
         "megabytes": sum(file.stat().st_size for file in weight_files(path)) / 1e6,
-        "examples": report.extremes(metrics, examples),
+        "mistakes": find_mistakes(model, evaluation),
     }

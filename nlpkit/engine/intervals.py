@@ -31,21 +31,10 @@ def _score(metrics: Mapping[str, Metric], examples: Examples) -> tuple[dict[str,
     return apply_metrics(metrics, next(sides), next(sides))
 
 
-def row_merits(metrics: Mapping[str, Metric], examples: Examples) -> list[float]:
-    """Higher is better, by the first metric."""
-    name, metric = next(iter(metrics.items()))
-    if metric.reads == "score":  # a correlation says nothing of one row, but its ranks do
-        ranks = [
-            np.argsort(np.argsort([float(_field(e[side], "score")) for e in examples]))
-            for side in ("output", "reference")
-        ]
-        return list(map(float, -abs(ranks[0] - ranks[1])))
+def row_merit(name: str, metric: Metric, example: Mapping[str, Any]) -> float:
+    """One row's score, as a number that is higher when it is better."""
     with _quiet():
-        return [_score({name: metric}, [example])[1] for example in examples]
-
-
-def _field(value: Any, name: str) -> Any:
-    return value[name] if isinstance(value, dict) else value
+        return _score({name: metric}, [example])[1]
 
 
 def bootstrap(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, tuple[float, float]]:

@@ -7,16 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rapidfuzz.distance import Levenshtein
 
-from nlpkit.core.metric import Metric
 from nlpkit.engine.files import replacing
-from nlpkit.engine.intervals import Examples, row_merits
-from nlpkit.engine.outputs import as_text
+from nlpkit.engine.mistakes import by_metrics
 from nlpkit.engine.workspace import LOG, REPORT
 
-_SHOWN, _RANKED, _LONGEST_SHOWN, _MOST_POINTS = 5, 2000, 600, 200
-_LEFT, _TOP, _WIDTH, _HEIGHT = 48, 10, 400, 160
+_MOST_POINTS = 200
+_LEFT, _TOP, _WIDTH, _HEIGHT = 58, 10, 400, 160
 
 Points = Sequence[tuple[float, float]]
 
@@ -31,35 +28,7 @@ class Chart:
     high: float
 
 
-def extremes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, list[Any]]:
-    examples = examples[:_RANKED]
-    if not examples:
-        return {}
-    order = np.argsort(row_merits(metrics, examples), kind="stable").tolist()
-    count = min(_SHOWN, max(1, len(order) // 2))
-    ends = {"Best": order[::-1][:count], "Worst": order[:count]}
-    return {title: [_marked(examples[n]) for n in numbers] for title, numbers in ends.items()}
-
-
-def _marked(example: Mapping[str, Any]) -> dict[str, Any]:
-    """The output and the reference as runs of text, each with whether the other differs there."""
-    texts = []
-    for value in (example["output"], example["reference"]):
-        if isinstance(value, list) and value and isinstance(value[0], str):
-            value = min(value, key=lambda text: Levenshtein.distance(text, str(example["output"])))
-        shown = value if isinstance(value, str) else as_text(value).replace("\t", "  ")
-        texts.append(shown[:_LONGEST_SHOWN])
-    output, reference = texts
-    if isinstance(example["output"], dict):
-        differs = output.split("  ")[0] != reference.split("  ")[0]
-        runs = [[(output, differs)], [(reference, differs)]]
-    else:
-        edits = Levenshtein.opcodes(output, reference)
-        runs = [
-            [(output[edit.src_start : edit.src_end], edit.tag != "equal") for edit in edits],
-            [(reference[edit.dest_start : edit.dest_end], edit.tag != "equal") for edit in edits],
-        ]
-    return {"input": example["input"][:_LONGEST_SHOWN], "output": runs[0], "reference": runs[1]}
+extremes = by_metrics
 
 
 def _curves(folder: Path) -> tuple[Points, dict[str, Points]]:
@@ -75,9 +44,10 @@ def _curves(folder: Path) -> tuple[Points, dict[str, Points]]:
 
 
 def _chart(title: str, lines: Mapping[str, Points]) -> list[Chart]:
+    """No chart is made of single points: the table of scores has them."""
     points = np.array([point for line in lines.values() for point in line]).reshape(-1, 2)
     points = points[np.isfinite(points[:, 1])]
-    if not len(points):
+    if not len(points) or max(map(len, lines.values())) < 2:
         return []
     last, low, high = points[:, 0].max(), min(0, points[:, 1].min()), points[:, 1].max()
     scale = _HEIGHT / ((high - low) or 1)
@@ -93,18 +63,18 @@ def _chart(title: str, lines: Mapping[str, Points]) -> list[Chart]:
 
 
 def write_run(
-    folder: Path, description: dict[str, Any], summary: dict[str, Any], examples: dict[str, Any]
+    folder: Path, description: dict[str, Any], summary: dict[str, Any], mistakes: dict[str, Any]
 ) -> None:
     losses, scores = _curves(folder)
     dev_losses = {name: scores.pop(name) for name in list(scores) if name.endswith("loss")}
-    columns = {"dev": summary["metrics"], "baseline": summary["baseline"]}
+    baseline = summary["baseline_name"]
+    columns = {"dev": summary["metrics"], baseline: summary["baseline"]}
     columns["test"] = summary.get("test", {}).get("metrics")
     columns = {name: values for name, values in columns.items() if values}
     _write(
         folder,
         title=f"{description['task']} run" + " on synthetic data" * summary["synthetic"],
-        summary=f"The best checkpoint is step {summary['best_step']} of {summary['steps']}, "
-        f"scored on {summary['rows']} dev rows.",
+        summary=_run_summary(summary),
         header=["metric", *columns],
         rows=[
             [name, *(f"{own[name]:.4f}" if name in own else "" for own in columns.values())]
@@ -115,9 +85,22 @@ def write_run(
             *_chart("Held-out loss", dev_losses),
             *_chart("Dev scores", scores),
         ],
-        examples={f"{title} dev examples": shown for title, shown in examples.items()},
+        mistakes=mistakes,
+        rows_name="dev rows",
         settings=description["settings"],
     )
+
+
+def _run_summary(summary: dict[str, Any]) -> str:
+    told = (
+        f"The best checkpoint is step {summary['best_step']} of {summary['steps']}, "
+        f"scored on {summary['rows']} dev rows."
+    )
+    if summary["rows_cut"]:
+        told += f" {summary['rows_cut']} of them were read only in part."
+    if summary["baseline"]:
+        told += f" “{summary['baseline_name']}” is what the same rows score without this training."
+    return told
 
 
 def comparison_table(results: Sequence[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
@@ -148,7 +131,7 @@ def write_comparison(
     folder: Path,
     settings: dict[str, Any],
     results: Sequence[dict[str, Any]],
-    examples: Sequence[dict[str, Any]],
+    mistakes: Sequence[dict[str, Any]],
 ) -> None:
     header, rows = comparison_table(results)
     curves = {Path(r["path"]).name: _curves(Path(r["path"])) for r in results}
@@ -164,9 +147,9 @@ def write_comparison(
             *_chart("Training loss", {name: own[0] for name, own in curves.items()}),
             *_chart(f"Dev {first}", {name: own[1].get(first, []) for name, own in curves.items()}),
         ],
-        examples={
-            f"{title} examples of row {best + 1}": shown for title, shown in examples[best].items()
-        },
+        mistakes=mistakes[best],
+        whose=f" of the best combination (row {best + 1})" * (len(results) > 1),
+        rows_name="held-out rows",
         settings={key: value for key, value in settings.items() if not key.endswith(" data")},
     )
 
