@@ -1,6 +1,8 @@
 import json
 from functools import cache
 
+import numpy as np
+import pandas as pd
 import pytest
 import rouge
 from hypothesis import assume, given
@@ -151,3 +153,88 @@ def test_a_whole_float_is_the_same_label_as_its_integer():
 def test_what_has_no_score_is_refused(metric, values, message):
     with pytest.raises(NlpkitError, match=message):
         score(metric, values, values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"a": "晴", "b": "雨"},
+        pd.DataFrame({"a": ["晴", "雨"], "b": ["雨", "晴"]}),
+        {"晴", "雨"},
+        b"ab",
+    ],
+)
+def test_what_would_be_read_as_its_keys_or_in_no_order_is_refused(values):
+    with pytest.raises(NlpkitError, match="as a list, an array or one column"):
+        score("accuracy", values, values)
+
+
+@pytest.mark.parametrize(
+    "predicted",
+    [
+        np.array([2, 3, 0.1, 7], np.float32),
+        np.array([[2], [3], [0.1], [7]], np.float32),
+        pd.Series([2, 3, 0.1, 7], [9, 8, 7, 6], "float32"),
+        [np.float32(2), np.int64(3), np.str_("0.1"), "07"],
+        iter(["2.0", "3.00", "0.1", "7.5"]),
+    ],
+)
+def test_a_number_is_one_label_whatever_its_type(predicted):
+    assert score("accuracy", predicted, ["2", 3, 0.1, "007"]) == {"accuracy": 0.75}
+
+
+@pytest.mark.parametrize("gap", [float("nan"), np.float32("nan"), pd.NA, None, "nan", ""])
+@pytest.mark.parametrize("metric", ["accuracy", "f1", "spearman"])
+def test_a_missing_value_is_no_class(metric, gap):
+    with pytest.raises(NlpkitError, match="reference 2, which is missing"):
+        score(metric, [3, 4, 5], [3, gap, 5])
+    with pytest.raises(NlpkitError, match="prediction 2, which is missing"):
+        score(metric, [3, gap, 5], [3, 4, 5])
+
+
+def test_the_code_of_a_language_is_not_a_missing_value():
+    assert score("accuracy", ["nan", "yue"], ["nan", "cmn"]) == {"accuracy": 0.5}
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "f1"])
+def test_sides_with_no_label_in_common_are_refused(metric):
+    with pytest.raises(NlpkitError, match=r"'好评'.*'pos'.*no label in common"):
+        score(metric, ["好评", "差评"], ["pos", "neg"])
+    with pytest.raises(NlpkitError, match="no label in common"):
+        score(metric, ["B-地名 O"], ["B-LOC O"])
+    always_wrong = {"label": "差评", "probabilities": {"好评": 0.4, "差评": 0.6}}
+    assert score(metric, [always_wrong], ["好评"]) == score(metric, [0], [1]) == {metric: 0}
+
+
+@pytest.mark.parametrize("form", [str, str.split])
+def test_rows_of_tags_give_entity_f1(form):
+    predicted = ["B-ORG I-ORG O", "O B-LOC O B-PER", "O", "B-LOC"]
+    wanted = ["B-ORG I-ORG I-ORG", "O B-LOC O B-PER", "O", "O"]
+    assert score("f1", map(form, predicted), map(form, wanted)) == {"f1": 2 * 2 / (4 + 3)}
+
+
+def test_tags_that_do_not_line_up_are_refused_and_sizes_are_labels():
+    with pytest.raises(NlpkitError, match="Row 2 has 2 predicted tags and 3"):
+        score("f1", ["O O", "B-LOC O"], ["O O", "B-LOC O O"])
+    with pytest.raises(NlpkitError, match="'LOC-B', not a tag"):
+        score("f1", ["LOC-B O O"], ["LOC-B O O"])
+    assert score("f1", ["S", "M", "L"], ["S", "M", "M"])["f1"] == pytest.approx((1 + 2 / 3) / 3)
+
+
+def test_spearman_ranks_a_classifiers_labels_and_a_matchers_scores():
+    def spearman(labels, classes=""):
+        known = {"probabilities": dict.fromkeys(classes, 0.1)} if classes else {}
+        scores = zip(labels, [0.9, 0.7, 0.5], strict=True)
+        outputs = [{"label": label, "score": own} | known for label, own in scores]
+        return score("spearman", outputs, [1, 2, 3])["spearman"]
+
+    assert spearman("123", "123") == spearman("123") == pytest.approx(1)
+    assert spearman(["similar"] * 3) == spearman("000", "0") == spearman("110") == pytest.approx(-1)
+    with pytest.raises(NlpkitError, match="spearman needs numbers"):
+        spearman("差中好", "差中好")
+
+
+@pytest.mark.parametrize("metric", ["rouge", "rouge-sets", "bleu", "cer"])
+def test_texts_beyond_the_limit_are_refused(metric):
+    with pytest.raises(NlpkitError, match="up to 100,000 characters, and reference 2 has 100,001"):
+        score(metric, ["好", "好"], ["好", "好" * 100_001])

@@ -1,13 +1,15 @@
 """Commands that put a model to use."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from nlpkit.cli.shared import (
+    Command,
     DataCommand,
     decoder_option,
     echo,
@@ -27,6 +29,27 @@ if TYPE_CHECKING:
     from nlpkit.engine.bulk import Inputs
 
 
+def _checking_output(*suffixes: str) -> Callable[[Command], Command]:
+    """Refuse an --output that can't be written, or that would destroy something, before any work.
+
+    This comes before `on_devices`, whose processes get only a copy of standard input.
+    """
+
+    def apply(command: Command) -> Command:
+        @wraps(command)
+        def checked(**arguments: Any) -> None:
+            from nlpkit.engine import destinations, outputs
+
+            if output := arguments["output"]:
+                destinations.refuse_overwriting(arguments["input_file"], output)
+                outputs.checked_suffix(output, suffixes or outputs.RECORD_SUFFIXES)
+            command(**arguments)
+
+        return checked
+
+    return apply
+
+
 @click.command(cls=DataCommand)
 @click.argument("model")
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
@@ -36,6 +59,7 @@ if TYPE_CHECKING:
 @decoder_option
 @model_options
 @reporting
+@_checking_output()
 @on_devices
 def predict(
     model: str,
@@ -56,7 +80,7 @@ def predict(
     from nlpkit.engine.evaluation import READ
     from nlpkit.engine.loading import load
 
-    _check_sources(texts, input_file, output)
+    _check_sources(texts, input_file)
     reading = reading_from(flags)
     loaded = load(model, **settings_from(pairs, flags))
     loaded.task.require_predictions()
@@ -84,6 +108,7 @@ def predict(
 @click.option("--output", required=True, metavar="FILE.npy")
 @model_options
 @reporting
+@_checking_output(".npy")
 @on_devices
 def embed(
     model: str,
@@ -96,13 +121,10 @@ def embed(
 ) -> None:
     """Write a vector for each row of a file."""
     from nlpkit.cli import terminal
-    from nlpkit.engine import bulk, data, outputs
-    from nlpkit.engine.destinations import refuse_overwriting
+    from nlpkit.engine import bulk, data
     from nlpkit.engine.loading import load
     from nlpkit.engine.model import TEXT
 
-    refuse_overwriting(input_file, output)
-    outputs.checked_suffix(output, (".npy",))
     inputs = bulk.Inputs(data.input_dataset(input_file, [TEXT], [], columns, **reading_from(flags)))
     loaded = load(model, **settings_from(pairs, flags))
     bulk.embed_to_file(loaded, inputs, output, terminal.counted)
@@ -148,6 +170,7 @@ def index(
 @click.option("--model", metavar="MODEL", help="Where the index's model is, if it has moved.")
 @model_options
 @reporting
+@_checking_output()
 def search(
     folder: str,
     queries: tuple[str, ...],
@@ -166,7 +189,7 @@ def search(
     from nlpkit.engine.index import Index
     from nlpkit.engine.model import TEXT
 
-    _check_sources(queries, input_file, output)
+    _check_sources(queries, input_file)
     reading = reading_from(flags)
     inputs = bulk.Inputs(data.input_dataset(input_file or queries, [TEXT], [], columns, **reading))
     if output:
@@ -186,16 +209,11 @@ def search(
         terminal.show_cut(inputs.cut, len(inputs))
 
 
-def _check_sources(texts: tuple[str, ...], input_file: str | None, output: str | None) -> None:
+def _check_sources(texts: tuple[str, ...], input_file: str | None) -> None:
     from nlpkit.cli import terminal
-    from nlpkit.engine.destinations import refuse_overwriting
-    from nlpkit.engine.outputs import checked_suffix
 
     if bool(texts) == bool(input_file):
         raise NlpkitError("Give either texts or --input FILE.")
-    refuse_overwriting(input_file, output)
-    if output:
-        checked_suffix(output)
     for text in filter(os.path.isfile, texts):
         terminal.err.print(f"{text} is read as a text. To read the file, use --input.")
 

@@ -22,9 +22,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 # Users' text is never read as markup. In a pipe or a log, a table's row stays on one line.
-out = Console(
-    markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 240
-)
+_WIDTH = None if sys.stdout and sys.stdout.isatty() else 240
+out = Console(markup=False, highlight=False, emoji=False, width=_WIDTH)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
 _SECONDS_BETWEEN_LOG_LINES, _CUT_SHOWN = 15, 10

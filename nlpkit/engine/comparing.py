@@ -23,8 +23,9 @@ from nlpkit.engine.intervals import bootstrap
 from nlpkit.engine.loading import load
 from nlpkit.engine.mistakes import find_mistakes
 from nlpkit.engine.plans import Plan, make_plan, merge_settings
+from nlpkit.engine.python_rows import iterate_rows
 from nlpkit.engine.runs import run
-from nlpkit.engine.settings import MachineSettings, choose, flatten, keys
+from nlpkit.engine.settings import MachineSettings, ReadingSettings, choose, flatten, keys
 from nlpkit.engine.training import Progress
 from nlpkit.engine.vocabulary import lender
 from nlpkit.engine.workspace import METRICS, Workspace
@@ -103,7 +104,7 @@ def compare(
 
 def _rereadable(data: Data) -> Data:
     if not isinstance(data, str | Path):
-        return list(data)
+        return list(iterate_rows(data))
     if data == "-" or Path(data).is_fifo():
         raise NlpkitError(
             f"Each run reads the data, and {data} can be read only once. Give a file."
@@ -113,7 +114,12 @@ def _rereadable(data: Data) -> Data:
 
 def _identity(plan: Plan, common: dict[str, Any]) -> dict[str, Any]:
     """What every run shares. A setting that names a file counts by what the file holds."""
-    stable = common.keys() - {*_SETS, *keys(MachineSettings), *FREE_TO_CHANGE}
+    stable = common.keys() - {
+        *_SETS,
+        *keys(MachineSettings),
+        *keys(ReadingSettings),
+        *FREE_TO_CHANGE,
+    }
     resolved = run_identity(plan)
     return {
         "task": plan.task,

@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,10 +20,8 @@ _OWN = re.compile(
 )
 
 
-def refuse_overwriting(source: str | None, target: str | None) -> None:
+def refuse_overwriting(source: str | None, target: str) -> None:
     """`source` is the --input, and `target` the --output."""
-    if not target:
-        return
     path = user_path(target)
     real = real_file(path)
     if source and _is_input(source, real):
@@ -41,8 +38,8 @@ def refuse_overwriting(source: str | None, target: str | None) -> None:
 def _is_input(source: str, path: Path) -> bool:
     if source != "-":
         return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(user_path(source)))
-    with suppress(OSError, ValueError):  # standard input may have no file behind it
-        return os.path.samestat(os.fstat(sys.stdin.fileno()), path.stat())
+    with suppress(OSError):  # either may be absent
+        return os.path.samestat(os.fstat(0), path.stat())
     return False
 
 

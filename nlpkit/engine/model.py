@@ -25,9 +25,9 @@ from nlpkit.core.task import (
     TaskState,
 )
 from nlpkit.core.tokens import Array
-from nlpkit.engine.data import Data, Rows, as_row, input_dataset, iterate_rows, labelled_rows
+from nlpkit.engine.data import Data, Rows, checked_rows, input_dataset, labelled_rows
 from nlpkit.engine.evaluation import READ, Evaluation
-from nlpkit.engine.headers import ColumnChoice
+from nlpkit.engine.headers import UNLABELLED, ColumnChoice
 from nlpkit.engine.read_ahead import tokenized_ahead
 from nlpkit.engine.scoring import apply_metrics, metric_inputs, mismatch
 from nlpkit.engine.settings import Choices, choose, make_metrics, pick
@@ -52,16 +52,16 @@ class Model:
         self._batch_size = choices.model.predict_batch_size
         self._has_told_mismatch = False
 
-    def predict(self, inputs: str | Iterable[str | Sequence[str]]) -> Any:
+    def predict(self, inputs: str | Iterable[Any]) -> Any:
         """One output per input, in order. A bare string gives a bare output."""
         outputs = list(self.stream(inputs))
         return outputs[0] if isinstance(inputs, str) else outputs
 
-    def stream(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[Any]:
+    def stream(self, inputs: Iterable[Any]) -> Iterator[Any]:
         """As `predict`, reading the inputs and giving the outputs a chunk at a time."""
         return chain.from_iterable(self.predict_chunks(inputs))
 
-    def predict_chunks(self, inputs: Iterable[str | Sequence[str]]) -> Iterator[list[Any]]:
+    def predict_chunks(self, inputs: Iterable[Any]) -> Iterator[list[Any]]:
         """An output that is a dict gains `characters_read` if its input was not read whole."""
         self.task.require_predictions()
 
@@ -97,28 +97,26 @@ class Model:
             data, self.task.input_columns, self.task.columns[-1:], columns, **reading
         )
 
-    def characters_read(self, inputs: Iterable[str | Sequence[str]]) -> list[int | None]:
+    def characters_read(self, inputs: Iterable[Any]) -> list[int | None]:
         """How many characters `predict` reads of each input, or None where it reads them all."""
-        chunks = _chunks(inputs, self.task.input_columns, _CHUNK_ROWS)
+        chunks = _chunks(inputs, self.task.input_columns, _CHUNK_ROWS, self.task.columns[-1:])
         return [count for chunk in chunks for count in self.task.characters_read(chunk)]
 
     def characters_embedded(
-        self, texts: Iterable[str | Sequence[str]], role: str | None = None
+        self, texts: Iterable[Any], role: str | None = None
     ) -> list[int | None]:
         """The same, for `embed`."""
         chunks = ([text for (text,) in chunk] for chunk in _chunks(texts, [TEXT], _CHUNK_ROWS))
         return [n for chunk in chunks for n in self.embedder.characters_embedded(chunk, role)]
 
-    def embed(self, texts: str | Iterable[str], role: str | None = None) -> Array:
+    def embed(self, texts: str | Iterable[Any], role: str | None = None) -> Array:
         """[texts, dimension] in float32. A bare string gives one vector."""
         if isinstance(texts, str):
             return np.asarray(self.embed([texts], role)[0])
         none = np.zeros((0, self.dimension), np.float32)
         return np.concatenate([none, *self.embed_chunks(texts, role)])
 
-    def embed_chunks(
-        self, texts: Iterable[str | Sequence[str]], role: str | None = None
-    ) -> Iterator[Array]:
+    def embed_chunks(self, texts: Iterable[Any], role: str | None = None) -> Iterator[Array]:
         def vectors(task: Any, rows: list[Row]) -> Any:
             return task.embed([text for (text,) in rows], self._batch_size, role)
 
@@ -159,6 +157,8 @@ class Model:
             raise NlpkitError(
                 f"The model reads {len(self.task.input_columns)} texts a row, and the data to "
                 f"score has {len(inputs[0])}. Check its columns, or pass --columns."
+                + f" {UNLABELLED}"
+                * (len(inputs[0]) < len(self.task.input_columns))
             )
         for name, metric in self.metrics_for(references).items():
             sample = metric_inputs(name, metric, references, "reference")[:1]
@@ -235,9 +235,7 @@ class Model:
         scores = task.summarise({name: float(t / n) for name, (t, n) in totals.items() if n})
         return Evaluation(len(examples), scores, {}, task.baseline_name, -scores["loss"])
 
-    def _output_chunks(
-        self, inputs: Iterable[str | Sequence[str]]
-    ) -> Iterator[tuple[Task, list[Row], list[Any]]]:
+    def _output_chunks(self, inputs: Iterable[Any]) -> Iterator[tuple[Task, list[Row], list[Any]]]:
         """Each chunk's rows and outputs, with a view of the task that has them tokenized."""
 
         def outputs(task: Task, rows: list[Row]) -> list[Any]:
@@ -247,7 +245,7 @@ class Model:
         size = min(
             size * self.task.backend.world, _CHUNK_VALUES // self.task.values_per_output or 1
         )
-        chunks = _chunks(inputs, self.task.input_columns, size)
+        chunks = _chunks(inputs, self.task.input_columns, size, self.task.columns[-1:])
         for task, chunk in tokenized_ahead(chunks, self.task):
             yield task, chunk, self._shared(chunk, partial(outputs, task))
 
@@ -280,17 +278,13 @@ def _shown(cell: str | tuple[str, ...]) -> str:
     return cell if isinstance(cell, str) else " ".join(cell)
 
 
-def _chunks(inputs: Iterable[Any], columns: Sequence[Column], size: int) -> Iterator[list[Row]]:
-    def checked(n: int, value: Any) -> Row:
-        try:
-            return as_row(value if isinstance(value, list | tuple) else [value], columns)
-        except NlpkitError as error:
-            raise NlpkitError(f"Input {n}: {error}.") from error
-
+def _chunks(
+    inputs: Any, columns: Sequence[Column], size: int, others: Sequence[Column] = ()
+) -> Iterator[list[Row]]:
     chunk, characters = [], 0
-    for n, value in enumerate([inputs] if isinstance(inputs, str) else iterate_rows(inputs), 1):
-        chunk.append(checked(n, value))
-        characters += sum(len("".join(cell)) for cell in chunk[-1])
+    for row in checked_rows(inputs, columns, others):
+        chunk.append(row)
+        characters += sum(len("".join(cell)) for cell in row)
         if len(chunk) == size or characters > _CHUNK_CHARACTERS:
             yield chunk
             chunk, characters = [], 0

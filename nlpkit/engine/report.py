@@ -99,7 +99,7 @@ def _run_summary(summary: dict[str, Any]) -> str:
     if summary["rows_cut"]:
         told += f" {summary['rows_cut']} of them were read only in part."
     if summary["baseline"]:
-        told += f" “{summary['baseline_name']}” is what the same rows score without this training."
+        told += f" The baseline, “{summary['baseline_name']}”, is scored on the same rows."
     return told
 
 
