@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from support import invoke
+from support import invoke, save_tiny_bert
 
 import nlpkit
 from nlpkit import NlpkitError
@@ -66,6 +66,14 @@ def test_runs_are_not_reused_once_a_settings_file_has_changed(tiny_bert, tmp_pat
     assert compare("公司\n") == compare("公司\n")
     with pytest.raises(NlpkitError, match="other settings or data"):
         compare("红包\n")
+
+
+def test_runs_are_not_reused_once_the_backbone_has_changed(tmp_path):
+    settings = {"backbone": save_tiny_bert(tmp_path / "bert"), "max_steps": 1}
+    nlpkit.compare("classify", out=tmp_path / "out", **settings)
+    save_tiny_bert(tmp_path / "bert", scale=0.1)
+    with pytest.raises(NlpkitError, match=r"changed in model\.safetensors"):
+        nlpkit.compare("classify", out=tmp_path / "out", **settings)
 
 
 def test_standard_input_is_refused_before_any_work():

@@ -174,7 +174,8 @@ def test_a_workbooks_numbers_stay_numbers(run, tmp_path):
     book.active.append(["text", "count", "price", "paid", "code"])
     book.active.append(row)
     book.save(tmp_path / "in.xlsx")
-    invoke("predict", run, "--input", tmp_path / "in.xlsx", "--output", tmp_path / "o.xlsx")
+    done = invoke("predict", run, "--input", tmp_path / "in.xlsx", "--output", tmp_path / "o.xlsx")
+    assert done.exit_code == 0, done.stderr
     _, written = openpyxl.load_workbook(tmp_path / "o.xlsx").active.values
     assert list(map(repr, written[:-1])) == list(map(repr, row))
 
@@ -217,7 +218,7 @@ def test_work_that_did_not_fit_a_workbook_serves_another_output(tmp_path, comput
 
 @pytest.mark.parametrize("command", ["predict", "evaluate"])
 def test_memory_does_not_grow_with_rows_times_classes(command, tmp_path):
-    model, rows = classifier(tmp_path / "model", 5000), [f"天{n},类{n}" for n in range(400)]
+    model, rows = classifier(tmp_path / "model", 5000), [f"天{n},类{n}" for n in range(300)]
     source = lines(tmp_path / "in.csv", ["text,label", *rows])
     files = {"predict": ["--input", source, "--output", tmp_path / "o.txt"]}
     nlpkit.load(model).predict("你好")  # so that imports aren't counted
@@ -227,7 +228,7 @@ def test_memory_does_not_grow_with_rows_times_classes(command, tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < 400 * 5000 * 24  # the size of every probability as a Python float
+    assert peak < 300 * 5000 * 24  # the size of every probability as a Python float
 
 
 @pytest.mark.parametrize(

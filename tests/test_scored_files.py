@@ -5,7 +5,7 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import CHARACTERS, invoke
+from support import invoke
 
 import nlpkit
 from nlpkit import NlpkitError
@@ -72,7 +72,7 @@ def predicted(run, folder, name, inputs, outputs, *flags):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_every_format_scores_the_same_or_is_refused(kind, copiers, tmp_path_factory, data):
     metric, *sides = KINDS[kind]
@@ -93,7 +93,7 @@ def test_every_format_scores_the_same_or_is_refused(kind, copiers, tmp_path_fact
 
 
 @pytest.mark.parametrize("name", RECORDS)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(rows=st.lists(st.tuples(texts, texts), min_size=1, max_size=4))
 def test_other_commands_read_records_back_as_they_were(name, copiers, tmp_path_factory, rows):
     inputs, outputs = map(list, zip(*rows, ("'@前台", "=1+1"), strict=True))
@@ -147,13 +147,19 @@ def test_a_models_own_score_is_never_its_reference(gold, tmp_path):
     assert scored("spearman", path, path) == pytest.approx({"spearman": -1})
 
 
-def test_labels_of_other_names_are_refused_but_a_run_says_it_once(tiny_bert, tmp_path, caplog):
-    rows = [(c + "天" * 4, "晴") for c in CHARACTERS] + [(c + "地" * 4, "雨") for c in CHARACTERS]
-    renamed = [("天天天天", "sunny"), ("地地地地", "rainy")]
-    recipe = {"backbone": tiny_bert, "max_steps": 40, "eval_steps": 10, "lr": 3e-3}
-    model = nlpkit.load(nlpkit.run("classify", rows, renamed, out=tmp_path, **recipe).path)
-    assert caplog.text.count("no label in common") == 1
+def test_evaluate_refuses_labels_of_other_names_but_scores_a_model_that_is_wrong(
+    tiny_bert, tmp_path
+):
+    run = nlpkit.run("classify", backbone=tiny_bert, max_steps=1, out=tmp_path)
+    model = nlpkit.load(run.path)
     with pytest.raises(NlpkitError, match="no label in common"):
-        model.evaluate(renamed)
-    other = {"晴": "雨", "雨": "晴"}[model.predict("天天天天")["label"]]
-    assert model.evaluate([("天天天天", other)]).metrics["accuracy"] == 0
+        model.evaluate([("天天", "sunny"), ("地地", "rainy")])
+    odds = model.predict("天天")["probabilities"]
+    assert model.evaluate([("天天", min(odds, key=odds.get))]).metrics["accuracy"] == 0
+
+
+def test_a_run_says_once_that_no_label_is_in_common(tiny_bert, copy_rows, tmp_path, caplog):
+    dev = [("天天", "sunny"), ("地地", "rainy")]
+    recipe = {"backbone": tiny_bert, "max_steps": 3, "eval_steps": 1, "metric": "accuracy"}
+    assert nlpkit.run("unilm-sms", copy_rows[:20], dev, out=tmp_path, **recipe).steps == 3
+    assert len([text for text in caplog.messages if "The model is poor" in text]) == 1

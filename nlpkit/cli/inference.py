@@ -20,6 +20,7 @@ from nlpkit.cli.shared import (
     print_json,
     reading_from,
     reporting,
+    require_stdout,
     settings_from,
     task_option,
 )
@@ -194,6 +195,8 @@ def search(
     inputs = bulk.Inputs(data.input_dataset(input_file or queries, [TEXT], [], columns, **reading))
     if output:
         outputs.refuse_unfit(output, inputs.records(), len(inputs))
+    else:
+        require_stdout()
     collection = Index(folder, model, **settings_from(pairs, flags))
     counts = collection.model.characters_embedded(inputs.rows(), "query")
     found = collection.stream(inputs.rows(), k)

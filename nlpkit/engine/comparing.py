@@ -18,7 +18,7 @@ from nlpkit.engine import report
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.data import Data
 from nlpkit.engine.files import refuse_occupied, user_path, write_json
-from nlpkit.engine.identity import FREE_TO_CHANGE, run_identity
+from nlpkit.engine.identity import FREE_TO_CHANGE, refuse_changed_models, run_identity
 from nlpkit.engine.intervals import bootstrap
 from nlpkit.engine.loading import load
 from nlpkit.engine.mistakes import find_mistakes
@@ -84,11 +84,13 @@ def compare(
     results, details = [], []
     for n, combination in enumerate(combinations, 1):
         path = folder / _name(combination)
-        if not Workspace(path).is_finished:
+        own_plan = plans[combination.get("backbone")]
+        if Workspace(path).is_finished:
+            refuse_changed_models(path, own_plan, combination.get("tokenizer"))
+        else:
             logger.info("Run %d of %d: %s", n, len(combinations), path.name)
             run(task, out=path, on_step=on_step, **common, **combination, **first)
-        values = plans[combination.get("backbone")].choices.values
-        values = {key: value for key, value in values.items() if key not in decoding_keys}
+        values = {k: v for k, v in own_plan.choices.values.items() if k not in decoding_keys}
         for name in decoders:
             own = machine | _spelled_out(task, values | combination | decoding[name])
             saved = path / f"scores-{_digest([_SCORES_FORMAT, own])}.json"

@@ -59,7 +59,7 @@ def _are_labels(metric: Metric, outputs: list[Any]) -> bool:
 def _rank_gaps(predicted: Any, wanted: Any) -> Any:
     """How many places lie between each row's two ranks. Tied rows may come in any order."""
     (a_first, a_past), (b_first, b_past) = (
-        [np.searchsorted(np.sort(own), own, side) for side in ("left", "right")]  # type: ignore[call-overload]
+        [np.searchsorted(np.sort(own), own, side) for side in ("left", "right")]
         for own in (predicted, wanted)
     )
     # A model that gives every row one score ranks none of them, so each takes the middle place.

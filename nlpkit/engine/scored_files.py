@@ -9,7 +9,8 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Column
-from nlpkit.engine.data import Dataset, input_file
+from nlpkit.engine.data import input_file
+from nlpkit.engine.datasets import Dataset
 from nlpkit.helpers.labels import are_tags
 from nlpkit.helpers.tags import TAG
 
@@ -31,8 +32,9 @@ def read_scored_files(
 ) -> tuple[list[Any], list[Any]]:
     """`columns` is "A,B", one for each file. Either side may be left empty."""
     first, _, second = (columns or "").partition(",")
-    predicted, format = _read(predictions, _PREDICTION, first, reading)
-    wanted, other_format = _read(references, _REFERENCE, second, reading)
+    own, others = _readings([predictions, references], reading)
+    predicted, format = _read(predictions, _PREDICTION, first, own)
+    wanted, other_format = _read(references, _REFERENCE, second, others)
     if format == _LINES:
         _refuse_escapes(predictions, predicted, wanted if other_format == _LINES else [])
     if _are_alternatives(predicted):
@@ -43,6 +45,13 @@ def read_scored_files(
             )
         predicted = [texts[0] for texts in predicted]
     return predicted, wanted
+
+
+def _readings(paths: list[str], reading: dict[str, Any]) -> list[dict[str, Any]]:
+    """Beside a table, --header isn't meant for a .txt file."""
+    are_text = [path.lower().endswith(".txt") for path in paths]
+    plain = reading if all(are_text) else {k: v for k, v in reading.items() if k != "header"}
+    return [plain if is_text else reading for is_text in are_text]
 
 
 def _read(path: str, column: Column, choice: str, reading: dict[str, Any]) -> tuple[list[Any], str]:
@@ -110,11 +119,13 @@ def _from_lines(lines: list[str]) -> list[Any]:
 
 
 def _is_conll(lines: list[str], has_gaps: bool) -> bool:
-    """A token a line, with its tag last. A tag alone could be a label, but for the blank lines."""
-    tags = [line.split()[-1] for line in lines]
-    if not all(map(TAG.fullmatch, tags)) or "O" not in tags or are_tags(lines):
+    """A token a line with its tag last, and a blank line after a sentence. Labels can look so."""
+    rows = [line.split() for line in lines]
+    tokens = [field for row in rows for field in row[:-1]]
+    if not all(TAG.fullmatch(row[-1]) for row in rows) or are_tags([tokens * 2]):
         return False
-    return has_gaps or tags != lines
+    names_kinds = any(len(row[-1]) > 1 for row in rows)
+    return has_gaps + bool(tokens) + names_kinds > 1
 
 
 def _refuse_escapes(path: str, lines: list[Any], references: list[Any]) -> None:

@@ -10,7 +10,6 @@ import numpy as np
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
-from nlpkit.engine.scored_files import read_scored_files as read_scored_files
 from nlpkit.engine.settings import make_metrics, refuse_unknown
 from nlpkit.helpers.labels import is_number
 

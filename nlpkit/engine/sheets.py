@@ -14,6 +14,9 @@ from nlpkit.engine.formulas import guarded
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _MOST_CELL_CHARACTERS, _MOST_ROWS, _MOST_COLUMNS = 32_767, 1_048_575, 16_384
+CREATOR = "nlpkit"
+"""By this a reader knows that a workbook has a header, and that its blank rows are rows."""
+
 _MEND = "Write .jsonl or .csv."
 
 
@@ -45,6 +48,7 @@ def write_workbook(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     import openpyxl  # slow to import
 
     book = openpyxl.Workbook(write_only=True)
+    book.properties.creator = CREATOR
     sheet = book.create_sheet()
 
     def cell(value: Any) -> Any:
