@@ -171,7 +171,7 @@ def test_a_link_to_a_pipe_is_not_replaced(run, tmp_path):
 
 def test_a_workbooks_numbers_stay_numbers(run, tmp_path):
     book, row = openpyxl.Workbook(), ["你好", 12, 2.5, True, "007"]
-    book.active.append(["text", "count", "price", "paid", "code"])
+    book.active.append(["text", "id", "price", "paid", "code"])
     book.active.append(row)
     book.save(tmp_path / "in.xlsx")
     done = invoke("predict", run, "--input", tmp_path / "in.xlsx", "--output", tmp_path / "o.xlsx")
