@@ -126,6 +126,13 @@ def test_a_kill_leaves_a_checkpoints_weights_with_its_own_facts(tiny_bert, tmp_p
     assert [len(own) for own in thresholds.values()] == [1, 1, 1]
 
 
+def test_another_programs_run_is_not_overwritten(run, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "run.json").write_text('{"pipeline": "nightly"}')
+    with pytest.raises(NlpkitError, match="doesn't describe an nlpkit run"):
+        run(FRUIT, overwrite=True)
+
+
 def test_a_run_json_cannot_have_a_file_outside_its_folder_deleted(run, tmp_path):
     path = run(FRUIT).path / "run.json"
     (outside := tmp_path / "outside.txt").write_text("kept")

@@ -4,13 +4,11 @@ rows.sqlite holds the original rows and the model's identity. vectors.usearch is
 whole, so its length says how many rows count, even if an earlier addition was stopped.
 """
 
-import errno
 import json
 import math
-import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,9 +22,10 @@ from nlpkit.core.tokens import Array
 from nlpkit.engine.checkpoints import weight_files
 from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data import Data, input_dataset
-from nlpkit.engine.files import LOCK, refuse_occupied, replacing, user_path, writing
+from nlpkit.engine.files import LOCK, refuse_occupied, user_path, writing
 from nlpkit.engine.fingerprints import differing_files, digest, fingerprint
 from nlpkit.engine.headers import ColumnChoice
+from nlpkit.engine.index_files import open_vectors, row_from_json, row_to_json, save_vectors
 from nlpkit.engine.loading import load
 from nlpkit.engine.model import TEXT, Model
 from nlpkit.engine.settings import keys
@@ -64,7 +63,7 @@ class Index:
             model = load(model or _still_there(stored["model"]), **stored["settings"] | given)
         self.model = model
         changed = model.embedder.settings.model_dump(by_alias=True, exclude_defaults=True)
-        self._about = {
+        self._about: dict[str, Any] = {
             "format": FORMAT,
             "model": model.name,
             "files": fingerprint(model.folder),
@@ -96,7 +95,7 @@ class Index:
     ) -> int:
         """Add a file's rows, or a list of texts or dicts, all or none. Returns how many."""
         read = input_dataset(data, [TEXT], [], columns, **reading).entries()
-        entries = Corpus((text, _as_json(row, n)) for n, ((text,), row) in enumerate(read, 1))
+        entries = Corpus((text, row_to_json(row, n)) for n, ((text,), row) in enumerate(read, 1))
         if not entries:
             raise NlpkitError("There are no rows to index.")
         with self._writing() as database:
@@ -110,7 +109,7 @@ class Index:
             for chunk in track(self.model.embed_chunks(texts, "document"), len(entries)):
                 # Adding on several threads leaves some rows unreachable in the graph.
                 vectors.add(np.arange(len(chunk)) + len(vectors), chunk, threads=1)
-            _save_vectors(vectors, self.path / _VECTORS)
+            save_vectors(vectors, self.path / _VECTORS)
         return len(entries)
 
     def _write_rows(self, database: sqlite3.Connection, entries: Corpus, first: int) -> None:
@@ -154,7 +153,9 @@ class Index:
             text, row = database.execute(
                 "SELECT text, json FROM rows WHERE id = ?", [key]
             ).fetchone()
-            hits.append({"score": score(distance), "index": key, "text": text, "row": _parsed(row)})
+            hits.append(
+                {"score": score(distance), "index": key, "text": text, "row": row_from_json(row)}
+            )
         counts = self.model.characters_embedded([hit["text"] for hit in hits], "document")
         return [
             hit if count is None else hit | {"characters_read": count}
@@ -169,7 +170,7 @@ class Index:
             version = (status.st_ino, status.st_mtime_ns, status.st_size)
             if version != self._opened[0]:
                 self._adopt(self._read_description())
-                self._opened = version, _open_vectors(path)
+                self._opened = version, open_vectors(path)
         except OSError as error:
             raise NlpkitError(f"Can't read {path}: {error.strerror}.") from error
         return self._opened[1]
@@ -235,61 +236,13 @@ class Index:
         start = json.dumps(facts, sort_keys=True).encode()
         if digest(weight_files(self.model.folder), start) != stored:
             return False
-        vectors = _open_vectors(self.path / _VECTORS)
+        vectors = open_vectors(self.path / _VECTORS)
         with self._reading() as database:
             sample = "SELECT id, text FROM rows WHERE id < ? ORDER BY length(text) LIMIT 8"
             ids, texts = zip(*database.execute(sample, [min(len(vectors), 100)]), strict=True)
         then, now = np.vstack(vectors.get(np.array(ids))), self.model.embed(texts, "document")
         distances = np.linalg.norm(now[:, None] - then, axis=-1)
         return bool(np.mean(distances.diagonal() <= 1.01 * distances.min(axis=1) + 1e-4) > 0.5)
-
-
-def _open_vectors(path: Path) -> Any:
-    try:
-        # Windows can't replace a file that is mapped into memory.
-        vectors = usearch.index.Index.restore(path, view=os.name != "nt")
-    except (OSError, RuntimeError, ValueError):
-        vectors = None
-    if vectors is None:
-        raise NlpkitError(f"Can't read {path}. Index the collection again.")
-    return vectors
-
-
-def _save_vectors(vectors: Any, path: Path) -> None:
-    with replacing(path) as partial:
-        # usearch gives no cause for a failed write, and doesn't notice one in its last bytes.
-        with suppress(RuntimeError):
-            vectors.save(partial)
-        written, size = partial.stat().st_size, vectors.serialized_length
-        if written < size:
-            raise OSError(errno.ENOSPC, f"only {written:,} of its {size:,} bytes fit")
-
-
-def _as_json(row: dict[str, Any], number: int) -> str:
-    text = json.dumps(row, ensure_ascii=False, default=_plain)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise NlpkitError(
-            f"Row {number} has {text[error.start]!a}, which is half of a character. Remove it."
-        ) from error
-    return text
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's numbers and arrays stay numbers and lists. The rest, such as a date, becomes text."""
-    if isinstance(value, np.ndarray):
-        return list(value) if value.ndim else value[()]
-    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
-        return value.item()
-    return str(value)
-
-
-def _parsed(row: str) -> Any:
-    """Format 1 let lone surrogates in, which can't be printed, so they become question marks."""
-    if "\\ud" in row:
-        return json.loads(json.dumps(json.loads(row), ensure_ascii=False).encode(errors="replace"))
-    return json.loads(row)
 
 
 def _still_there(name: str) -> str:

@@ -93,6 +93,8 @@ class Workspace:
             refuse_occupied(self.path)
         elif not overwrite:
             raise NlpkitError(f"{self.path} already holds a finished run. {_WAYS_OUT}")
+        else:
+            self.folder.description()  # Another program's run.json is refused.
 
     @contextmanager
     def claimed(
