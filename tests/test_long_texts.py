@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import CHARACTERS, make_task, save_tiny_bert
 
 import nlpkit
+from nlpkit.core.task import Column
 
 BRIEFLY = {"max_steps": 1, "lr": 1e-9, "precision": "fp32"}
 LABELLED = [(CHARACTERS[n : n + 3], "甲乙"[n % 2]) for n in range(20)]
@@ -38,7 +39,7 @@ def test_a_classifier_learns_from_the_end_of_a_text(pairs, tiny_bert, backend_na
         return *["你好"] * pairs, "".join(rng.choices("公司合同", k=20)) + key * 8, key
 
     rows = [row(key) for key in "天地" * 60]
-    settings = {"max_steps": 50, "eval_steps": 50, "lr": 2e-3, "dropout": 0, "batch_size": 8}
+    settings = {"max_steps": 80, "eval_steps": 80, "lr": 5e-3, "dropout": 0, "batch_size": 8}
     model = trained(
         "classify", rows, tiny_bert, tmp_path, max_length=16, backend=backend_name, **settings
     )
@@ -120,3 +121,16 @@ def test_training_holds_no_more_windows_than_texts(name, rows, lively_bert, back
     assert sum((lengths - 2).sum() for lengths in batches) == sum(
         len(text) for row in rows for text in row[:-1]
     )
+
+
+def test_a_task_that_only_frames_its_texts_reports_the_cut(lively_bert, backend):
+    from nlpkit.plugins.tasks.encoding import EncodingTask
+
+    class Plugin(EncodingTask):
+        columns = (Column("text"), Column("label"))
+        encode = loss = predict = None
+
+    base = make_task("classify", lively_bert, backend, rows=LABELLED)
+    task = Plugin(Plugin.Settings(max_length=10), base.backbone, base.tokenizer, None, base.state())
+    # The last character is four byte tokens, of which only two fit.
+    assert task.characters_read([("天" * 8,), ("天" * 9,), ("天" * 6 + "𠮷",)]) == [None, 8, 6]
