@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from support import demo_rows, tiny_for
@@ -16,6 +17,7 @@ pytest.importorskip("fastapi")
 
 HTML = "<img src=x onerror=\"document.title='ran'\"><b>你好</b>"
 _NAMES = ("writer", "restorer", "embedder", "tagger", "labeller", "matcher", "titler", "index")
+_UNFINISHED = Path(__file__).parent / "stored" / "0.1.0" / "unfinished-tag"
 
 
 @contextmanager
@@ -52,4 +54,5 @@ def models_to_serve(tmp_path_factory, copiers, tiny_bert):
         shutil.copytree(copiers["ernie-gen"], root / "writer")
         shutil.copytree(copiers["unilm-sms"], root / "restorer")
         shutil.copytree(tiny_bert, root / "embedder")
-    return {name: root / name for name in _NAMES}
+        shutil.copytree(_UNFINISHED, root / "trainee")
+    return {name: root / name for name in (*_NAMES, "trainee")}

@@ -348,12 +348,24 @@ def test_the_page_says_how_much_of_a_long_text_was_read(page, client):
     for model, part in (("titler", "first"), ("writer", "last")):
         ask(page, model, text)
         [read] = client.post("/predict", json=page.posted[-1]).json()["characters_read"]
-        expect(page.locator(".note")).to_contain_text(f"{part} {read} of the 1,200 characters.")
+        expect(page.locator("#result .note")).to_contain_text(
+            f"{part} {read} of the 1,200 characters."
+        )
     # The tiny backbone has 160 positions, two of them for special tokens.
     ask(page, "index", text)
-    expect(page.locator(".note")).to_contain_text("first 158 of the 1,200 characters.")
+    expect(page.locator("#result .note")).to_contain_text("first 158 of the 1,200 characters.")
     ask(page, "embedder", "你好", text)
-    expect(page.locator(".note")).to_contain_text("158 of the 1,200 characters of the second text")
+    expect(page.locator("#result .note")).to_contain_text(
+        "158 of the 1,200 characters of the second text"
+    )
+
+
+def test_an_unfinished_run_is_said_to_be_so(page):
+    note = page.get_by_text("had not finished")
+    choose(page, "trainee")
+    expect(note).to_be_visible()
+    choose(page, "labeller")
+    expect(note).to_be_hidden()
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -365,11 +377,11 @@ def test_every_view_is_legible_and_fits_a_phone(scheme, page, models):
     page.emulate_media(color_scheme=scheme)
     page.set_viewport_size({"width": 320, "height": 640})
     sentence = "".join(demo_rows("tag", 1)[0][0])
-    for model in models:
+    for model in reversed(models):
         texts = [sentence + "unbroken" * 30] * (1 + (model in ("matcher", "embedder")))
         ask(page, model, *texts)
         check()
-    write(page, "")
+    write(page, " ")
     page.click("#go")
     expect(page.locator("#error")).to_be_visible()
     check()

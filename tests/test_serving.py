@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import time
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 from servers import models_to_serve, serving
-from support import CHARACTERS
+from support import CHARACTERS, demo_rows, save_tiny_bert
 
 import nlpkit
 
@@ -108,7 +109,7 @@ def test_search_health_and_openapi(client):
         ({"inputs": ["\ud83d"]}, 400, "half of a character"),
         ({"inputs": [1]}, 422, '"inputs" must be a text or a list of texts.'),
         ({"prompt": "a"}, 422, '"inputs": Field required. "prompt": Extra'),
-        ({"inputs": ["a"], "model": None}, 400, "restorer, tagger, labeller, matcher, titler."),
+        ({"inputs": ["a"], "model": None}, 400, "restorer, tagger, labeller, matcher, titler"),
         ({"inputs": ["a"], "model": "index"}, 400, "to /search"),
         ({"inputs": ["a"], "model": "embedder"}, 400, "no threshold"),
         ({"inputs": ["a"], "model": "tagger", "n": 2}, 400, "doesn't generate, so it takes no n"),
@@ -163,7 +164,7 @@ def test_a_key_a_full_queue_and_a_shutdown_that_finishes(models):
     with serving(models["writer"], "--api-key", "secret", *limits) as own:
         assert own.post("/predict", json={"inputs": "你好"}).status_code == 401
         own.headers["Authorization"] = "Bearer secret"
-        slow = {"inputs": [f"{n}公司中标" * 9 for n in range(200)], "n": 8}
+        slow = {"inputs": [f"{n}公司中标" * 9 for n in range(200)], "n": 2}
         with ThreadPoolExecutor(1) as pool:
             accepted = pool.submit(own.post, "/predict", json=slow)
             wait_until_unanswered(own, 200)
@@ -282,13 +283,24 @@ def test_replies_say_how_much_was_read_only_where_an_input_was_cut(client, model
     assert summaries(texts, max_tokens=1024)["characters_read"] == [None, read]
 
 
-def test_rows_added_to_a_served_index_are_found(tiny_bert, tmp_path):
-    def found():
-        [hits] = own.post("/search", json={"query": "领红包"}).json()["results"]
-        return [hit["text"] for hit in hits]
+def test_added_rows_are_found_and_a_replaced_model_is_never_mixed_in(models, tiny_bert, tmp_path):
+    def search():
+        return own.post("/search", json={"query": "领红包"}).json()
 
-    nlpkit.Index(tmp_path / "index", tiny_bert).add(["公司中标"])
-    with serving(tmp_path / "index") as own:
-        assert found() == ["公司中标"]
-        nlpkit.Index(tmp_path / "index").add(["领红包"])
-        assert found() == ["领红包", "公司中标"]
+    def label():
+        return own.post("/predict", json={"inputs": "领红包"}).json()
+
+    index, run = tmp_path / "index", shutil.copytree(models["labeller"], tmp_path / "run")
+    nlpkit.Index(index, tiny_bert).add(["公司中标"])
+    with serving(index, run) as own:
+        assert [hit["text"] for hit in search()["results"][0]] == ["公司中标"]
+        nlpkit.Index(index).add(["领红包"])
+        assert [hit["text"] for hit in search()["results"][0]] == ["领红包", "公司中标"]
+
+        shutil.rmtree(index)
+        nlpkit.Index(index, save_tiny_bert(tmp_path / "other", scale=0.1)).add(["领红包"])
+        assert "was made with" in search()["error"]["message"]
+
+        before, rows = label(), demo_rows("classify", 40)
+        nlpkit.run("classify", rows, backbone=tiny_bert, lr=0.1, out=run, overwrite=True)
+        assert label() == before and before["outputs"]

@@ -56,6 +56,8 @@ class Served:
     model: Model
     index: Index | None = None
     given_as: str | None = None
+    unfinished: bool = False
+    """Whether the model is the best checkpoint so far of a run that had not finished."""
 
     @property
     def predicts(self) -> bool:
@@ -139,8 +141,8 @@ class Routes:
         def compute(batch: list[Any]) -> list[Any]:
             return list(zip(model.predict(batch), model.characters_read(batch), strict=True))
 
-        samples = model.task.decoder.results if model.task.decoder else 1
-        costs = [(_characters(row) + (request.max_tokens or 0)) * samples for row in rows]
+        written = getattr(model.task.settings, "max_target_length", None) or 0
+        costs = [(_characters(row) + written) * model.results_per_input for row in rows]
         answers = await self._compute(client, (name, *changes.items()), compute, rows, costs)
         outputs = [output for output, _ in answers]
         return PredictResponse(model=name, outputs=outputs, **_if_cut(answers))
@@ -289,7 +291,7 @@ def _about(served: Served) -> dict[str, Any]:
     }
     if isinstance(task, EmbeddingTask):
         about |= {"similarity": task.similarity, "threshold": task.facts.get("threshold")}
-    return about
+    return about | ({"unfinished": True} if served.unfinished else {})
 
 
 def _fault(error: dict[str, Any]) -> str:

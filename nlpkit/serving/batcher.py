@@ -20,7 +20,7 @@ from greenlet import getcurrent, greenlet
 Compute: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 
 SLICE_COSTS = {"cpu": 16_384, "gpu": 262_144}
-"""By device. The server counts an input's cost in characters, times the outputs asked for."""
+"""By device. An input costs its characters and its output's tokens, for each output wanted."""
 
 _MOST_AT_ONCE = 256
 _TURN_SECONDS = 0.05

@@ -148,6 +148,7 @@ function boxName(name, n) {
 function showModel() {
   clear();
   [byId("go").textContent, byId("hint").textContent] = WORDING[shows()] ?? ["Run", ""];
+  byId("unfinished").hidden = !model().unfinished;
   byId("shortcut").textContent = shows() === "search" ? "or press Enter" : "or press Ctrl+Enter";
   byId("inputs").replaceChildren(...model().inputs.map((name, n) => {
     const box = (everyBox[n] ??= make("textarea"));

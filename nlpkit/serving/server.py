@@ -18,6 +18,7 @@ from nlpkit.engine.files import user_path
 from nlpkit.engine.index import Index
 from nlpkit.engine.loading import load
 from nlpkit.engine.settings import keys, pick
+from nlpkit.engine.workspace import Workspace
 from nlpkit.serving.app import Served, ServerSettings, create_app
 from nlpkit.serving.batcher import SLICE_COSTS, Batcher
 from nlpkit.serving.connection import Connection
@@ -121,9 +122,10 @@ def _load(models: Sequence[str], settings: dict[str, Any]) -> dict[str, Served]:
     for model, name in zip(models, names, strict=True):
         try:
             index = Index(model, **settings) if Index.exists(model) else None
-            own = Served(load(model, **settings) if index is None else index.model, index, model)
+            loaded = load(model, **settings) if index is None else index.model
         except NlpkitError as error:
             raise NlpkitError(f"Can't serve {model}: {error}") from error
+        own = Served(loaded, index, model, Workspace(loaded.folder).is_under_way)
         # One input now, so that the first request doesn't wait for weights to be packed.
         with suppress(NlpkitError):
             inputs = [["1"] * len(own.model.task.input_columns)]
