@@ -19,6 +19,7 @@ from nlpkit.engine.fitting import Fitting
 from nlpkit.engine.headers import ColumnChoice
 from nlpkit.engine.identity import Identity, default_tokenizer_of_0_1
 from nlpkit.engine.loading import prepare_task, start_backend, trained_model
+from nlpkit.engine.mistakes import find_mistakes
 from nlpkit.engine.model import Model
 from nlpkit.engine.plans import Plan, make_plan, merge_settings, training_rows
 from nlpkit.engine.settings import MachineSettings, TrainingSettings, choose, flatten, pick
@@ -164,7 +165,7 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
                 test=model.evaluate_rows(splits.test) if splits.test else None,
             )
             if workspace:
-                shown = report.extremes(model.choices.metrics, best.examples)
+                shown = find_mistakes(model, best)
                 report.write_run(workspace.path, description, result.summary(), shown)
         if workspace:
             workspace.finish(result.summary())
