@@ -254,13 +254,16 @@ def test_check_reports_without_weights(tiny_bert, tmp_path):
     command = ["check", "classify", "--train", train, "--dev", dev, "--backbone", backbone]
     report = json.loads(invoke(*command, "--json").stdout)
     found = report["train"]
-    assert (found["rows"], found["duplicates"], found["cut"], report["overlap"]) == (63, 1, 1, 1)
+    assert (found["rows"], found["duplicates"], found["cut"], report["overlap"]) == (63, 1, 0, 1)
     assert (found["encoding"], found["columns"]) == ("gb18030", {"text": "Text", "label": "Label"})
     assert found["labels"] == {"甲": 62, "乙": 1}
     assert found["characters"]["text"]["most"] == 300
     assert "鑫" in found["unknown_characters"]["commonest"]
-    for expected in ("98% of the labels", "train lacks: 丙", "will be cut"):
+    for expected in ("98% of the labels", "train lacks: 丙"):
         assert expected in invoke(*command).stdout
+    summaries = nlpkit.check("pegasus", rows, backbone=backbone)
+    assert summaries["train"]["cut"] == 1
+    assert any("will be cut" in finding for finding in summaries["findings"])
 
 
 @pytest.mark.parametrize("task", ["unilm-sms", "pegasus", "ernie-gen", "classify"])

@@ -365,9 +365,10 @@ def test_skipping_is_advised_and_allowed_only_for_a_few_rows(tmp_path):
         rows_of(few, "classify")
     records = [{"text": "你好", "label": "甲"}] * 2 + [{"text": "学习", "label": {"甲": 1}}] * 3
     most = save_records(tmp_path / "most.jsonl", records)
+    classify = registry().load("task", "classify")
     for skip_bad in (False, True):
         with pytest.raises(NlpkitError, match=r"line 3: .* 3 of 5 rows are bad") as refused:
-            rows_of(most, "classify", skip_bad=skip_bad)
+            list(labelled_dataset(most, classify, skip_bad=skip_bad).rows(classify))
         assert "skip_bad_rows" not in str(refused.value)
 
 
