@@ -258,7 +258,8 @@ def test_check_reports_without_weights(tiny_bert, tmp_path):
     assert (found["encoding"], found["columns"]) == ("gb18030", {"text": "Text", "label": "Label"})
     assert found["labels"] == {"甲": 62, "乙": 1}
     assert found["characters"]["text"]["most"] == 300
-    assert "鑫" in found["unknown_characters"]["commonest"]
+    assert "鑫" in found["unknown_to_backbone"]["commonest"]
+    assert found["unknown_characters"]["distinct"] == 0
     for expected in ("98% of the labels", "train lacks: 丙"):
         assert expected in invoke(*command).stdout
     summaries = nlpkit.check("pegasus", rows, backbone=backbone)

@@ -398,11 +398,12 @@ def test_half_a_character_in_a_tag_file_is_named(encoding, tmp_path):
 
 @given(
     texts=st.lists(st.text("'=@-+1天 ,;\"\t\r\n", max_size=5), min_size=1, max_size=5),
-    suffix=st.sampled_from([".csv", ".tsv"]),
+    suffix=st.sampled_from([".csv", ".tsv", ".xlsx"]),
 )
 def test_a_written_sheet_reads_back_as_it_was(texts, suffix, tmp_path_factory):
     path = tmp_path_factory.getbasetemp() / f"written{suffix}"
     records = [{"text": text, "@from": text[::-1], "output": text[1:]} for text in texts]
+    records.append({name: name for name in records[0]})
     write_records(path, records)
     assert list(input_dataset(path, [TEXT], [], None).records()) == records
 

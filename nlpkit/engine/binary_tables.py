@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine import limits
+from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data_file import DataFile
+from nlpkit.engine.sheets import CREATOR
 
 Cell: TypeAlias = tuple[int, str, float | None]
 """A column's number, the text that the cell shows, and its value if that is a number or truth."""
@@ -19,8 +21,11 @@ _ROWS_AT_ONCE = 1024
 _ESCAPES = re.compile("(?:_x[0-9A-F]{4}_)+")
 
 
-def workbook_rows(file: DataFile) -> Iterator[tuple[int, list[Cell]]]:
-    """The filled cells of each row of the chosen sheet, or of the only one that has any."""
+def read_workbook(file: DataFile) -> tuple[Corpus, bool]:
+    """Each row's number and filled cells, and whether the workbook is as nlpkit wrote it.
+
+    The rows are those of the chosen sheet, or of the only one that has any.
+    """
     import openpyxl  # slow to import
 
     with file.bytes() as raw, warnings.catch_warnings():
@@ -32,8 +37,11 @@ def workbook_rows(file: DataFile) -> Iterator[tuple[int, list[Cell]]]:
                     f"{file.name} unpacks to over {limits.WORKBOOK_BYTES:,} bytes. Save it as CSV."
                 )
             book = openpyxl.load_workbook(raw, read_only=True)
-            if sheet := _chosen_sheet(file, book):
-                yield from _filled(_with_results(file, sheet))
+            is_ours = book.properties.creator == CREATOR and not book.properties.lastModifiedBy
+            sheet = _chosen_sheet(file, book)
+            rows = _filled(_with_results(file, sheet), keeps_blank=is_ours) if sheet else ()
+            # Parsing a workbook is slow, so its rows are stored.
+            return Corpus(rows), is_ours
         except (zipfile.BadZipFile, LookupError, ValueError, SyntaxError, TypeError) as error:
             raise NlpkitError(f"Can't read {file.name} as an Excel workbook: {error}.") from error
 
@@ -85,11 +93,13 @@ def _results(file: DataFile, title: str) -> Generator[tuple[int, Any, tuple[Any,
         yield from ((n, row, (None, 0) if is_stale else (None,)) for n, row in _rows(sheet))
 
 
-def _filled(rows: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, list[Cell]]]:
+def _filled(
+    rows: Iterator[tuple[int, Any]], keeps_blank: bool = False
+) -> Iterator[tuple[int, list[Cell]]]:
     for n, row in rows:
         texts = ((cell, _shown(cell)) for cell in row if cell.value is not None)
         cells = [(cell.column, text, _number(cell.value, text)) for cell, text in texts if text]
-        if any(text.strip() for _, text, _ in cells):
+        if keeps_blank or any(text.strip() for _, text, _ in cells):
             yield n, cells
 
 

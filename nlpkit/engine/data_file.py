@@ -97,7 +97,9 @@ class DataFile:
         if encoding == "gb18030":
             if _is_garbled(sample.decode(encoding)):
                 raise self._wrong_encoding()
-            logger.info("%s is read as GB18030. If it is not Chinese, pass --encoding.", self.name)
+            logger.warning(
+                "%s is read as GB18030. If it is not Chinese, pass --encoding.", self.name
+            )
         return encoding
 
     def _wrong_encoding(self) -> NlpkitError:

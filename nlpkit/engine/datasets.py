@@ -114,6 +114,8 @@ class Dataset(Rows):
         table, known = self._table, known_names(columns, choice)
         if not numbered or self._objects:
             return Heading()
+        if table.is_ours:
+            return Heading(*numbered[0])
         if table.delimited:
             asked = {part for part in chosen(choice) if not part.isdigit()}
             return find_heading(table, numbered, known, asked)
@@ -219,7 +221,7 @@ class Dataset(Rows):
         width, objects, heading, blanks = self._width, self._objects, self._heading, list[int]()
         for place, row in self._table.rows():
             is_above = place <= heading.end and not isinstance(row, NlpkitError)
-            if is_above or (row == heading.header and width > 1):
+            if is_above or (row == heading.header and width > 1 and not self._table.is_ours):
                 continue  # files that were joined repeat their header
             if row == [] and self._file:
                 # Among the rows of a single column, a blank one is an empty input.

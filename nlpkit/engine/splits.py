@@ -92,11 +92,15 @@ def read_parts(
             datasets[name] = labelled_dataset(data, task, columns, skip_bad, **reading)
             rows[name] = _held(task, datasets[name].labelled_rows(task))
             if name != "train":
-                _require_labels(task, rows["train"], rows[name], datasets[name].name)
+                _require_labels(
+                    task, rows["train"], rows[name], datasets[name].name, is_test=name == "test"
+                )
     return rows, datasets
 
 
-def _require_labels(task: type[Task], train: Sequence[Row], held: Sequence[Row], name: str) -> None:
+def _require_labels(
+    task: type[Task], train: Sequence[Row], held: Sequence[Row], name: str, is_test: bool
+) -> None:
     """Refuse held-out rows whose scores would mean nothing, as they lack the training labels."""
     if len(train[0]) == 1:
         return
@@ -108,7 +112,9 @@ def _require_labels(task: type[Task], train: Sequence[Row], held: Sequence[Row],
             f"seems to lack the {task.columns[-1].name}. {UNLABELLED}"
         )
     own = set(task.row_labels(held)) if labels else set()
-    if own and not own & labels:
+    # A run can train beside dev labels of other names, but not if they are plainly texts.
+    are_texts = len(own) > max(len(labels), len(held) // 2)
+    if own and not own & labels and (is_test or are_texts):
         raise NlpkitError(
             f"{name} has none of the training data's labels: it has {min(own)[:30]!r} where they "
             f"have {min(labels)[:30]!r}. Check its columns, or pass --columns. {UNLABELLED}"

@@ -14,9 +14,8 @@ from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine import limits
-from nlpkit.engine.binary_tables import parquet_rows, workbook_rows
+from nlpkit.engine.binary_tables import parquet_rows, read_workbook
 from nlpkit.engine.cells import ShownValue
-from nlpkit.engine.corpus import Corpus
 from nlpkit.engine.data_file import DataFile
 from nlpkit.engine.formulas import unguarded
 
@@ -49,6 +48,8 @@ class Table:
     """Each column's number from 1, where empty columns are left out."""
     has_header: bool | None = None
     """What the user or the format says. None leaves it to the first rows."""
+    is_ours: bool = False
+    """Whether nlpkit wrote it. Then its first row is the header, and every other is a record."""
 
 
 def table_of(
@@ -149,7 +150,7 @@ def _output_table(file: DataFile, separator: str) -> Table:
         return ((n, list(map(unguarded, row))) for n, row in numbered)
 
     format = f"separated by {_SEPARATOR_NAMES[separator]}"
-    return Table(file.name, rows, format, delimited=True, has_header=True)
+    return Table(file.name, rows, format, delimited=True, is_ours=True)
 
 
 def names_columns(file: DataFile, names: Collection[str]) -> bool:
@@ -194,8 +195,7 @@ def _binary_table(file: DataFile) -> Table:
         return Table(file.name, partial(parquet_rows, file), "Parquet", "row")
     if file.binary_format == "xls":
         raise NlpkitError(f"{file.name} is an old or encrypted workbook. Save it as .xlsx or CSV.")
-    # Parsing a workbook is slow, so it is done once.
-    stored: Any = Corpus(workbook_rows(file))
+    stored, is_ours = read_workbook(file)
     # Empty columns are left out, or one stray cell could add thousands to every row.
     numbers = sorted({cell[0] for _, cells in stored for cell in cells})
 
@@ -207,7 +207,16 @@ def _binary_table(file: DataFile) -> Table:
             yield (last := n), [filled.get(number, "") for number in numbers]
 
     format = "an Excel workbook"
-    return Table(file.name, rows, format, "row", True, numbers=numbers, has_header=file.header)
+    return Table(
+        file.name,
+        rows,
+        format,
+        "row",
+        True,
+        numbers=numbers,
+        has_header=file.header,
+        is_ours=is_ours,
+    )
 
 
 def _workbook_cell(text: str, value: float | None) -> str:
