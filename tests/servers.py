@@ -44,7 +44,8 @@ def models_to_serve(tmp_path_factory, copiers, tiny_bert):
         nlpkit.run("tag", rows, backbone=base, out=root / "tagger", **settings)
         brief = {"classify": "labeller", "sentence-transformer": "matcher", "pegasus": "titler"}
         for task, name in brief.items():
-            nlpkit.run(task, demo_rows(task, 200), backbone=tiny_bert, max_steps=1, out=root / name)
+            rows = demo_rows(task, 200 if name == "matcher" else 20)  # A threshold needs more.
+            nlpkit.run(task, rows, backbone=tiny_bert, max_steps=1, out=root / name)
         entries = [
             {"text": "公司中标", "来源": "公告", "页": 3},
             {"text": HTML, "来源": f"{HTML}!", "页": 4},

@@ -233,6 +233,18 @@ def test_a_shutdown_refuses_what_its_grace_period_leaves(grace, signals, models)
         assert own.server.wait(60) == 0
 
 
+def test_a_shutdown_does_not_wait_for_a_client_that_never_reads(tiny_bert, tmp_path):
+    nlpkit.Index(tmp_path / "index", tiny_bert).add([{"text": "合同", "body": "x" * 200_000}])
+    request = as_request({"queries": ["合同"] * 256}).replace(b"/predict", b"/search")
+    with (
+        serving(tmp_path / "index", "--set", "grace_seconds=0") as own,
+        sending(own, request) as reply,
+    ):
+        assert reply.readline().startswith(b"HTTP/1.1 200")
+        own.server.send_signal(signal.SIGTERM)
+        assert own.server.wait(60) == 0
+
+
 def test_a_request_has_a_time_to_arrive_in_and_an_answer_has_none(models):
     slow = as_request({"inputs": random_texts(256, 1300), "n": 8})
     with serving(models["restorer"], "--set", "read_seconds=1") as own, ExitStack() as stack:

@@ -34,6 +34,8 @@ from nlpkit.serving.guard import PAGE_FILES, STOPPING, Guard, problem
 
 logger = logging.getLogger(__name__)
 
+_HIT_COST = 4
+"""Fetching and measuring one hit's row, counted in characters of a query."""
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
     "img-src data:; frame-ancestors 'none'"
@@ -158,7 +160,8 @@ class Routes:
             return list(zip(index.search(batch, request.k), read, strict=True))
 
         rows, kind = self._rows(request.queries, [TEXT]), (name, "search", request.k)
-        answers = await self._compute(client, kind, compute, rows)
+        costs = [_characters(row) + _HIT_COST * request.k for row in rows]
+        answers = await self._compute(client, kind, compute, rows, costs)
         return SearchResponse(model=name, results=[hits for hits, _ in answers], **_if_cut(answers))
 
     async def embeddings(self, request: EmbeddingsRequest, client: Request) -> JSONResponse:

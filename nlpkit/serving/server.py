@@ -101,8 +101,7 @@ class _Server(uvicorn.Server):
             await asyncio.wait([closing], timeout=0.1)
         self._batcher.give_up()
         await asyncio.wait([closing], timeout=_SECONDS_TO_SEND)
-        self.force_exit = True  # Whoever is still connected isn't reading the answer.
-        await closing
+        closing.cancel()  # Whoever is still connected isn't reading the answer.
 
 
 def _pause_before_passes(backbone: Backbone, batcher: Batcher) -> None:
