@@ -1,26 +1,29 @@
 """Restore disguised spam SMS with UniLM's prefix mask (Dong et al., 2019)."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeFloat
 
 from nlpkit.core.settings import FromFile
-from nlpkit.core.task import Column, Example, Row
+from nlpkit.core.task import Column, Example, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.plugins.tasks.contacts import keep_contacts
 from nlpkit.plugins.tasks.demos import messages
 from nlpkit.plugins.tasks.disguises import synthetic_pairs
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
 from nlpkit.plugins.tasks.message_parts import aligned_parts, windows
+from nlpkit.plugins.tasks.restoring import Restorer, learn_disguises
 
 _SHORTEST_WINDOW = 32
 
 
 class UnilmSmsSettings(GeneratingSettings):
     keep_contacts: bool = Field(
-        True, description="Undo any change that the model made to a link or a long number"
+        True,
+        description="Keep links, numbers and undisguised words, whatever the model wrote. "
+        "Off gives the model's own output",
     )
     disguises: NonNegativeFloat = Field(
         0.0, frozen=True, description="Synthetic pairs to add for each training pair"
@@ -57,7 +60,23 @@ class UnilmSms(GeneratingTask):
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
         lengths = sorted(map(len, tokenizer.encode([source for source, _ in rows])))
-        return {"usual_longest_source": lengths[len(lengths) * 99 // 100]}
+        return {
+            "usual_longest_source": lengths[len(lengths) * 99 // 100],
+            "disguises": learn_disguises(rows),
+        }
+
+    @classmethod
+    def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
+        """A model that is trained further still knows the disguises in its earlier data."""
+        known, new = earlier.facts.get("disguises", {}), facts["disguises"]
+        both = {
+            key: " ".join(sorted({*known.get(key, "").split(), *new[key].split()})) for key in new
+        }
+        return super().inherit(earlier, facts | {"disguises": both})
+
+    @cached_property
+    def _restorer(self) -> Restorer:
+        return Restorer(self.facts.get("disguises"))
 
     @property
     def _longest_part(self) -> int:
@@ -90,6 +109,10 @@ class UnilmSms(GeneratingTask):
                 for n in range(max(map(len, options)))
             ]
             if self.settings.keep_contacts:
-                texts = [keep_contacts(source, text) for text in texts]
+                texts = [self._restorer(source, text) for text in texts]
             outputs.append(self.as_output(texts))
         return outputs
+
+    def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
+        """A long message is restored in windows, so all of it is read."""
+        return [None] * len(inputs)
