@@ -13,6 +13,7 @@ from nlpkit.plugins.tasks.demos import messages
 PAIRS = [
     *messages.rows(300),
     ("加VX詳聊", "加微信详聊"),
+    ("首充享豪礼吖", "首充即享豪礼"),
     ("给个👍", "给个赞"),
     ("点👍有礼", "点赞有礼"),
     ("【商城】fr33 gift。", "商城free gift."),
@@ -82,6 +83,7 @@ def test_links_and_numbers_are_the_sources(source, output, expected, restore):
         ("快来下*载", "快来下载"),
         ("请输入密玛", "请输入密码"),
         ("加VX10055501234", "加微信10055501234"),
+        ("今天首充享豪礼吖", "今天首充即享豪礼"),
         ("a fr33 ticket", "a free ticket"),
     ],
 )

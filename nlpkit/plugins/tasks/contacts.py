@@ -34,7 +34,7 @@ _SPELLED_DOT = re.compile("(?<=[A-Za-z0-9 ])[点點](?= *[A-Za-z])")
 _DOT_IN_A_LINK = re.compile(r"(?<=www)\.|\.(?:com|cn|net|org)(?![A-Za-z0-9])")
 _JOINING_MARKS = re.compile(r"(?:[./?=&_%#~+@*-]|://)*")
 # Letters and digits, with the marks that can join them into one link, address or number.
-_TERM = re.compile(rf"\.?[A-Za-z0-9](?:{_JOINING_MARKS.pattern}[A-Za-z0-9])*/?")
+_TERM = re.compile(rf"[./-]?[A-Za-z0-9](?:{_JOINING_MARKS.pattern}[A-Za-z0-9])*/?")
 # A mobile number in its usual groups, or a number with the same mark after every digit.
 _SPREAD_NUMBER = re.compile(
     r"(?<!\d)(?:1\d\d[ *~_·]?\d{4}[ *~_·]?\d{4}|\d([ *~_·?丶|])(?:\d\1)+\d)(?!\d)"
@@ -48,6 +48,7 @@ _SIGN = re.compile(
 # These may stand for letters, as in fr33.
 _DIGITS_IN_A_WORD = re.compile(r"(?<=[A-Za-z])\d\d?(?!\d)")
 _LOOK_ALIKES = dict.fromkeys("oOοΟоОθｏＯ", "0") | dict.fromkeys("lI", "1")
+_INVENTION = re.compile(rf"\d | {_LINK.pattern}", _FLAGS)
 _OTHER_SCRIPT = re.compile(rf"(?!{IDEOGRAPH.pattern})[^\W\x00-\x7f]")
 _LONG_NUMBER, _PHONE_NUMBER = 5, 11
 
@@ -131,7 +132,7 @@ def _changed_characters(source: str, parts: list[str]) -> Iterator[int]:
             is_allowed = n in dots
         else:
             value = _LOOK_ALIKES.get(old) or _value(old)
-            is_allowed = not re.search(r"\d", _folded(new)) or (new == value and len(new) == 1)
+            is_allowed = not _INVENTION.search(_folded(new)) or (new == value and len(new) == 1)
         if not is_allowed:
             yield n
 

@@ -19,26 +19,29 @@ _LONGEST_STRETCH = 48
 def rewritten(source: str, output: str, known: Known) -> list[str]:
     """For each character of `source`, the text that stands for it in `output`.
 
-    Inserted text goes with the changed character before it. Text inserted among unchanged
-    characters restores nothing, and is left out.
+    Inserted text goes with the character before it, or with the first.
     """
     parts = list(source)
-    for is_equal, group in groupby(
-        Levenshtein.opcodes(source, output), lambda op: op.tag == "equal"
-    ):
+    edits = Levenshtein.opcodes(source, output)
+    for is_equal, group in groupby(edits, lambda edit: edit.tag == "equal"):
         first, *_, last = [*group] * 2
-        old, new = source[first.src_start : last.src_end], output[first.dest_start : last.dest_end]
-        if not is_equal and len(old) <= _LONGEST_STRETCH:
-            parts[first.src_start : last.src_end] = _aligned(
-                old, new[: 2 * _LONGEST_STRETCH], known
-            )
+        start, end = first.src_start, last.src_end
+        new = output[first.dest_start : last.dest_end][: 2 * _LONGEST_STRETCH]
+        if is_equal or not source or end - start > _LONGEST_STRETCH:
+            continue
+        if start < end:
+            parts[start:end] = _aligned(source[start:end], new, known)
+        elif start:
+            parts[start - 1] += new
+        else:
+            parts[0] = new + parts[0]
     return parts
 
 
 def _aligned(old: str, new: str, known: Known) -> list[str]:
     """Weighted edit distance. Unit costs can't tell which of " 領" became "领"."""
     # best[j] is the cheapest way to turn the characters so far into new[:j], with its parts.
-    best: list[tuple[int, tuple[str, ...]]] = [(10 * j, ()) for j in range(len(new) + 1)]
+    best: list[tuple[int, tuple[str, ...]]] = [(10 * j, (new[:j],)) for j in range(len(new) + 1)]
     for character in old:
         dropping = 8 if IDEOGRAPH.match(character) else 6 if character.isalnum() else 2
         row = [(best[0][0] + dropping, (*best[0][1], ""))]
@@ -51,7 +54,8 @@ def _aligned(old: str, new: str, known: Known) -> list[str]:
             ]
             row.append(min(options, key=lambda option: option[0]))
         best = row
-    return list(best[-1][1])
+    leading, first, *others = best[-1][1]
+    return [leading + first, *others]
 
 
 def _replacing(old: str, new: str, known: Known) -> int:

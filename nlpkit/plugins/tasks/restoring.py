@@ -36,11 +36,20 @@ class _Edit(NamedTuple):
         return self.unit[0]
 
     @property
-    def contexts(self) -> list[str]:
-        """The unit with each of its neighbours, as 就<宋 and 宋>0. Every digit counts as 0."""
+    def changes_words(self) -> bool:
+        return self.new != self.old and any(map(str.isalnum, self.new or self.old))
+
+    @property
+    def neighbours(self) -> list[str]:
+        """Any digit counts as 0, and a blank as nothing."""
         text, (start, end) = self.unit.string, self.unit.span()
         sides = text[max(0, start - 1) : start], text[end : end + 1]
-        before, after = ("0" if side.isdigit() else side.strip() for side in sides)
+        return ["0" if side.isdigit() else side.strip() for side in sides]
+
+    @property
+    def contexts(self) -> list[str]:
+        """The unit with each of its neighbours, as 就<宋 and 宋>0."""
+        before, after = self.neighbours
         return [f"{before}<{self.old}", f"{self.old}>{after}"]
 
 
@@ -63,10 +72,10 @@ def learn_disguises(pairs: Sequence[Row]) -> dict[str, str]:
                 continue
             seen[old] += 1
             dropped[old] += not new
-            if new not in (old, ""):
+            if new != old and (new or IDEOGRAPH.match(old)):
                 replacements.add(f"{old}={new}")
             for context in edit.contexts:
-                replaced[context] += 1 if new != old and new.isalnum() else -1
+                replaced[context] += 1 if edit.changes_words else -1
     noise = [old for old in seen if _is_noise(old, dropped[old], seen[old])]
     found = {"replacements": replacements, "contexts": +replaced, "noise": noise}
     return {key: " ".join(sorted(items)) for key, items in found.items()}
@@ -80,10 +89,8 @@ def _is_noise(unit: str, dropped: int, seen: int) -> bool:
 
 
 class Restorer:
-    def __init__(self, facts: dict[str, str] | None) -> None:
-        """Without `facts` from `learn_disguises`, any Chinese character may stand for any other."""
-        self._has_facts = facts is not None
-        facts = facts or learn_disguises([])
+    def __init__(self, facts: dict[str, str]) -> None:
+        """`facts` come from `learn_disguises`."""
         self._contexts, self._noise = set(facts["contexts"].split()), set(facts["noise"].split())
         self._plain: dict[str, set[str]] = {}
         for replacement in facts["replacements"].split():
@@ -93,7 +100,7 @@ class Restorer:
     def __call__(self, source: str, output: str) -> str:
         parts = rewritten(source, output, self._plain)
         for edit in _edits(source, parts):
-            if not (edit.new == edit.old or self._is_possible(edit.old, edit.new)):
+            if not (edit.new == edit.old or self._is_possible(edit)):
                 parts[slice(*edit.unit.span())] = edit.old
         parts = keep_contacts(source, parts)
         is_disguised = not {*CONTACT.findall("".join(parts))} <= {*CONTACT.findall(source)}
@@ -112,7 +119,8 @@ class Restorer:
 
         They show one by forming a word from characters that resemble its own, or by being familiar.
         """
-        if all(edit.old in _SENTENCE_MARKS and not edit.new.isalnum() for edit in run):
+        written = [edit for edit in run if edit.changes_words]
+        if not written and _SENTENCE_MARKS.issuperset(edit.old for edit in run):
             return False, []
         source, start, end = run[0].unit.string, run[0].unit.start(), run[-1].unit.end()
         before, after = source[max(0, start - _CONTEXT) : start], source[end : end + _CONTEXT]
@@ -120,53 +128,60 @@ class Restorer:
         if new.isdigit() and len(new) > 2:
             return True, []
         gain = cohesion(f"{before}{new}{after} ") - cohesion(f"{before}{old}{after} ")
-        written = [edit for edit in run if edit.new.isalnum()]
-        unlike = [edit for edit in written if not self._resembles(edit.old, edit.new)]
-        if gain > _FORMS_A_WORD and not unlike and any(map(_can_show_disguise, run)):
-            return True, []
-        is_familiar, breaks_word = any(map(self._is_familiar, written)), gain < _BREAKS_A_WORD
-        if breaks_word and not is_familiar:
-            return False, written
-        return is_familiar and not breaks_word, [] if gain > _FORMS_A_WORD else unlike
+        unlike = [edit for edit in written if not self._resembles(edit)]
+        if gain > _FORMS_A_WORD:
+            is_plain = not unlike and any(map(_can_show_disguise, run))
+            return is_plain or any(map(self._is_familiar, written)), []
+        # An edit that breaks a word needs more evidence.
+        is_sure = self._is_taught if gain < _BREAKS_A_WORD else self._is_familiar
+        if any(map(is_sure, written)):
+            return True, unlike
+        is_harmful = gain < _BREAKS_A_WORD and not any(map(self._is_familiar, written))
+        return False, written if is_harmful else unlike
 
-    def _is_possible(self, old: str, new: str) -> bool:
-        if not new:
-            return not old.isalnum() or old in self._noise
-        return _are_ideographs(old, new) or self._resembles(old, new)
+    def _is_possible(self, edit: _Edit) -> bool:
+        is_dropped_symbol = not edit.new and not edit.old.isalnum()
+        return is_dropped_symbol or _are_ideographs(edit) or self._resembles(edit)
 
-    def _resembles(self, old: str, new: str) -> bool:
+    def _resembles(self, edit: _Edit) -> bool:
+        old, new = edit.old, edit.new
+        if not new or old in new:  # dropping or adding a letter
+            return self._is_taught(edit) or (not new and old in self._noise)
         if new in self._plain.get(old, ()) or new == unicodedata.normalize("NFKC", old):
             return True
         if new.isdigit() or old + new in ("0o", "。.", "点.", "點."):
             return True  # keep_contacts knows where these are parts of a number or a link
-        if not self._has_facts:
-            return _are_ideographs(old, new) or _is_mark(old + new)
-        return _are_ideographs(old, new) and bool(_sounds(old) & _sounds(new))
+        return _are_ideographs(edit) and bool(_sounds(old) & _sounds(new))
+
+    def _is_known(self, edit: _Edit) -> bool:
+        return _can_show_disguise(edit) and edit.new in self._plain.get(edit.old, ())
+
+    def _is_taught(self, edit: _Edit) -> bool:
+        """Whether the pairs made this edit, and mostly change the unit between these neighbours."""
+        return self._is_known(edit) and self._contexts.issuperset(edit.contexts)
 
     def _is_familiar(self, edit: _Edit) -> bool:
-        """Whether the pairs made this edit in the same context, or anywhere to a rare character."""
-        if not self._has_facts:
-            return _are_ideographs(edit.old, edit.new)
-        if not (_can_show_disguise(edit) and edit.new in self._plain.get(edit.old, ())):
-            return False
+        """As `_is_taught`, but one letter or digit beside it will do, or its being rare."""
         is_rare = not edit.old.encode("gb2312", "ignore")
-        return is_rare or not self._contexts.isdisjoint(edit.contexts)
+        sides = zip(edit.neighbours, edit.contexts, strict=True)
+        is_usual = any(side.isalnum() and context in self._contexts for side, context in sides)
+        return self._is_taught(edit) or (self._is_known(edit) and (is_rare or is_usual))
 
     def _tidies(self, old: str, new: str) -> bool:
         if not new:
-            return is_blank(old) or (_is_mark(old) and (old in self._noise or not self._has_facts))
-        return new.isdigit() if old.isdigit() else _is_mark(old) and _is_mark(new)
+            return is_blank(old) or (_is_mark(old) and old in self._noise)
+        return new.isdigit() if old.isdigit() else _is_mark(old + new)
 
 
-def _are_ideographs(old: str, new: str) -> bool:
+def _are_ideographs(edit: _Edit) -> bool:
     """Those beyond U+FFFF are left out: they are in names, and no model knows them well."""
-    return all(IDEOGRAPH.fullmatch(text) and text <= "\uffff" for text in (old, new))
+    return all(IDEOGRAPH.fullmatch(text) and text <= "\uffff" for text in (edit.old, edit.new))
 
 
 def _is_mark(text: str) -> bool:
     """Punctuation or a sign, but no emoji or other picture."""
     kinds = map(unicodedata.category, text)
-    return all(kind[0] == "P" or kind in ("Sm", "Sc") for kind in kinds) or text in "^`"
+    return all(kind[0] == "P" or kind in ("Sm", "Sc") for kind in kinds)
 
 
 def _can_show_disguise(edit: _Edit) -> bool:

@@ -1,6 +1,6 @@
 """Restore disguised spam SMS with UniLM's prefix mask (Dong et al., 2019)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Annotated, Any
@@ -10,9 +10,11 @@ from pydantic import Field, NonNegativeFloat
 from nlpkit.core.settings import FromFile
 from nlpkit.core.task import Column, Example, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.plugins.tasks.contacts import keep_contacts
 from nlpkit.plugins.tasks.demos import messages
 from nlpkit.plugins.tasks.disguises import synthetic_pairs
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
+from nlpkit.plugins.tasks.message_edits import rewritten
 from nlpkit.plugins.tasks.message_parts import aligned_parts, windows
 from nlpkit.plugins.tasks.restoring import Restorer, learn_disguises
 
@@ -75,8 +77,11 @@ class UnilmSms(GeneratingTask):
         return super().inherit(earlier, facts | {"disguises": both})
 
     @cached_property
-    def _restorer(self) -> Restorer:
-        return Restorer(self.facts.get("disguises"))
+    def _restorer(self) -> Callable[[str, str], str]:
+        """A run that recorded no disguises can judge only the edits to links and numbers."""
+        if "disguises" in self.facts:
+            return Restorer(self.facts["disguises"])
+        return lambda source, output: "".join(keep_contacts(source, rewritten(source, output, {})))
 
     @property
     def _longest_part(self) -> int:
