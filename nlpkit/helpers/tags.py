@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-TAG = re.compile(r"O|[BIMESLU]([-_]\S+)?")
+TAG = re.compile(r"O|(?P<part>[BIMESLU])(?:[-_](?P<label>\S+))?|(?P<kind>\w+)-(?P<end>[BIMES])")
+"""The part of a span comes before its label, as in B-LOC, or after it, as in LAC's LOC-B."""
 
 
 def groups(tags: Sequence[str]) -> list[tuple[int, int, str]]:
@@ -14,7 +15,10 @@ def groups(tags: Sequence[str]) -> list[tuple[int, int, str]]:
     found: list[tuple[int, int, str]] = []
     open_label = None
     for n, tag in enumerate(tags):
-        part, label = (tag[0], tag[2:] or "span") if TAG.fullmatch(tag) else ("I", tag)
+        part, label = "I", tag
+        if match := TAG.fullmatch(tag):
+            part = match["part"] or match["end"] or "O"
+            label = match["label"] or match["kind"] or "span"
         if part in "IMEL" and label == open_label:
             found[-1] = (found[-1][0], n + 1, label)
         elif part != "O":

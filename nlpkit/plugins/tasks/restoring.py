@@ -100,8 +100,11 @@ class Restorer:
     def __call__(self, source: str, output: str) -> str:
         parts = rewritten(source, output, self._plain)
         for edit in _edits(source, parts):
-            if not (edit.new == edit.old or self._is_possible(edit)):
-                parts[slice(*edit.unit.span())] = edit.old
+            if edit.new != edit.old and not self._is_possible(edit):
+                # The model may have written the right character with others beside it.
+                singles = [new for new in edit.new if self._resembles(_Edit(edit.unit, new))]
+                is_single = len(edit.old) == 1
+                parts[slice(*edit.unit.span())] = singles[:1] * is_single or edit.old
         parts = keep_contacts(source, parts)
         is_disguised = not {*CONTACT.findall("".join(parts))} <= {*CONTACT.findall(source)}
         for is_changed, group in groupby(_edits(source, parts), lambda e: e.new != e.old):

@@ -1,7 +1,9 @@
 """Find labelled spans by tagging each token."""
 
+import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,9 +20,14 @@ from nlpkit.helpers.tags import groups
 from nlpkit.plugins.tasks.demos import entities
 from nlpkit.plugins.tasks.encoding import EncodingTask, Framed
 from nlpkit.plugins.tasks.published_heads import exported_head, published_head
-from nlpkit.plugins.tasks.tag_formats import plain_text, span, tagged_text, token_a_line
+from nlpkit.plugins.tasks.tag_files import token_a_line
+from nlpkit.plugins.tasks.tag_formats import plain_text, span, tagged_text
+from nlpkit.plugins.tasks.tag_words import Words, learn_cuts
+
+logger = logging.getLogger(__name__)
 
 _SHORTEST_WINDOW = 128
+_CUTS_KEY = "nlpkit_cuts"
 
 
 class Tag(EncodingTask):
@@ -37,11 +44,16 @@ class Tag(EncodingTask):
 
     @classmethod
     def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
-        return published_head(checkpoint, "ForTokenClassification")
+        cuts = checkpoint.config.get(_CUTS_KEY, [])
+        return published_head(checkpoint, "ForTokenClassification", cuts=cuts)
 
     @classmethod
     def parse(cls, lines: Iterable[str]) -> dict[int, Row] | None:
         return token_a_line(lines)
+
+    @classmethod
+    def parse_columns(cls, lines: Iterable[str], columns: Sequence[str]) -> dict[int, Row] | None:
+        return token_a_line(lines, columns)
 
     @classmethod
     def check(cls, row: Row) -> None:
@@ -57,25 +69,28 @@ class Tag(EncodingTask):
         kinds = sorted({found["label"] for row in spans for found in row})
         if not kinds:
             raise NlpkitError("Every training tag is O, so there is nothing to learn.")
+        cuts = learn_cuts(texts, spans, tokenizer)
         # Windows are no longer than the texts that the model knows.
-        longest = max(map(len, tokenizer.encode(texts))) + 2
+        longest = max(map(len, Words(tokenizer, cuts).encode(texts))) + 2
         labels = ["O", *(f"{part}-{kind}" for kind in kinds for part in "BI")]
-        return {"labels": labels, "max_length": max(longest, _SHORTEST_WINDOW)}
+        return {"labels": labels, "cuts": cuts, "max_length": max(longest, _SHORTEST_WINDOW)}
 
     def build(self) -> None:
         self.labels: list[str] = self.facts["labels"]
+        self._words = Words(self.tokenizer, self.facts.get("cuts", ()))
         self._frame_size = len(self.opening) + 1
         self.add_linear("classifier", len(self.labels), self.backbone.width)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         texts, spans = zip(*map(tagged_text, rows), strict=True)
         examples = []
-        for text, ids, wanted in zip(texts, self.tokenizer.encode(texts), spans, strict=True):
-            offsets = self.tokenizer.offsets(text)
+        for text, ids, wanted in zip(texts, self._words.encode(texts), spans, strict=True):
+            words = self._words.words(text)
+            tokens = [*(word.token for word in words), len(ids)]
             labels = np.zeros(len(ids), dtype=np.int64)
             for found in wanted:
-                first = bisect_right(offsets, found["start"], key=lambda offset: offset[1])
-                past = bisect_left(offsets, found["end"], key=lambda offset: offset[0])
+                first = tokens[bisect_right(words, found["start"], key=lambda word: word.end)]
+                past = tokens[bisect_left(words, found["end"], key=lambda word: word.start)]
                 labels[first:past] = self.labels.index(f"I-{found['label']}")
                 labels[first : min(first + 1, past)] = self.labels.index(f"B-{found['label']}")
             for window, _ in self._windows(len(ids)):
@@ -90,7 +105,7 @@ class Tag(EncodingTask):
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         texts = [plain_text(cell) for (cell,) in inputs]
-        encoded = self.tokenizer.encode(texts)
+        encoded = self._words.encode(texts)
         windows = [self._windows(len(ids)) for ids in encoded]
         framed = [
             self.frame(ids[window])
@@ -105,12 +120,24 @@ class Tag(EncodingTask):
             outputs.append(self._spans(text, np.concatenate(kept)) if kept else [])
         return outputs
 
+    def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
+        """A long text is read in windows, so all of it is read."""
+        return [None] * len(inputs)
+
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
         texts, spans = zip(*map(tagged_text, rows), strict=True)
         return [(text,) for text in texts], list(spans)
 
     def export(self, peer: str) -> Export:
-        return exported_head(self, "tag", peer)
+        exported, cuts = exported_head(self, "tag", peer), self.facts.get("cuts", [])
+        if cuts:
+            logger.warning(
+                "This model's training entities begin or end inside words, which %s reads whole. "
+                "Its results may differ there.",
+                peer,
+            )
+        config = exported.checkpoint.config | {_CUTS_KEY: cuts}
+        return replace(exported, checkpoint=replace(exported.checkpoint, config=config))
 
     def _windows(self, length: int) -> list[tuple[slice, slice]]:
         """Overlapping windows, each with the part of it that decides: all but its inner edges."""
@@ -135,13 +162,16 @@ class Tag(EncodingTask):
         return np.split(probabilities, np.cumsum(counts)[:-1])
 
     def _spans(self, text: str, probabilities: Array) -> list[dict[str, Any]]:
-        marked = groups([self.labels[n] for n in probabilities.argmax(axis=1).tolist()])
-        if not marked:
+        """A word takes the tag of its first token, as in transformers' `first` aggregation."""
+        best = probabilities.argmax(axis=1)
+        if all(self.labels[n] == "O" for n in np.unique(best)):
             return []
-        offsets, confidences = self.tokenizer.offsets(text), probabilities.max(axis=1)
+        words = self._words.words(text)
+        firsts = [word.token for word in words]
+        confidences = probabilities.max(axis=1)[firsts]
         found = [
-            span(text, offsets[first][0], offsets[past - 1][1], label)
+            span(text, words[first].start, words[past - 1].end, label)
             | {"score": float(confidences[first:past].mean())}
-            for first, past, label in marked
+            for first, past, label in groups([self.labels[n] for n in best[firsts].tolist()])
         ]
         return [entity for entity in found if entity["text"]]
