@@ -239,7 +239,7 @@ def test_older_cpus_give_the_same_outputs(cpu, features, precision, outcome, bac
     if outcome:
         assert done.stdout == f"公司中标金额\n{outcome}\n"
     else:
-        assert (done.returncode, "int8 needs a CPU with VNNI" in done.stderr) == (2, True)
+        assert (done.returncode, "on a CPU with VNNI" in done.stderr) == (2, True)
 
 
 def test_a_folder_named_coverage_does_no_harm(tmp_path):
