@@ -210,7 +210,8 @@ def test_sides_with_no_label_in_common_are_refused(metric):
 def test_rows_of_tags_give_entity_f1(form):
     predicted = ["B-ORG I-ORG O", "O B-LOC O B-PER", "O", "B-LOC"]
     wanted = ["B-ORG I-ORG I-ORG", "O B-LOC O B-PER", "O", "O"]
-    assert score("f1", map(form, predicted), map(form, wanted)) == {"f1": 2 * 2 / (4 + 3)}
+    sides = ([form(tags) for tags in side] for side in (predicted, wanted))
+    assert score("f1", *sides) == {"f1": 2 * 2 / (4 + 3)}
 
 
 def test_tags_that_do_not_line_up_are_refused_and_sizes_are_labels():

@@ -128,10 +128,20 @@ def test_a_line_that_may_hold_a_line_break_is_refused_with_the_flag(tmp_path):
         ("银 B-ORG\n行 I-ORG\n京 O\n\n沪 B-LOC\n", "银 B-ORG\n行 I-ORG\n京 B-LOC\n\n沪 B-LOC\n"),
     ],
 )
-def test_files_of_tags_give_entity_f1(predictions, references, tmp_path):
-    (tmp_path / "p.txt").write_text(predictions, "utf-8")
-    (tmp_path / "r.txt").write_text(references, "utf-8")
-    assert scored("f1", tmp_path / "p.txt", tmp_path / "r.txt") == {"f1": 0.8}
+@pytest.mark.parametrize("suffix", ["txt", "conll"])
+def test_files_of_tags_give_entity_f1(predictions, references, suffix, tmp_path):
+    files = tmp_path / f"p.{suffix}", tmp_path / f"r.{suffix}"
+    for path, content in zip(files, (predictions, references), strict=True):
+        path.write_text(content, "utf-8")
+    assert scored("f1,accuracy", *files) == {"f1": 0.8, "accuracy": 0.75}
+
+
+def test_a_column_of_tags_gives_entity_f1(tmp_path):
+    path = tmp_path / "both.tsv"
+    path.write_text(
+        "word\tprediction\ttarget\n苏\tB-LOC\tB-LOC\n州\tO\tI-LOC\n沪\tB-LOC\tB-LOC\n", "utf-8"
+    )
+    assert scored("f1", path, path) == {"f1": 0.5}
 
 
 def test_a_whole_float_in_a_file_is_its_integer(tmp_path):

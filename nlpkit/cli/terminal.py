@@ -115,7 +115,10 @@ def show_scores(title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
 
 def show_hits(query: str, hits: Sequence[Mapping[str, Any]]) -> None:
     names = list(dict.fromkeys(name for hit in hits for name in hit["row"]))
-    rows = ([f"{h['score']:.4f}", *(str(h["row"].get(name, "")) for name in names)] for h in hits)
+    rows = [[f"{h['score']:.4f}", *(str(h["row"].get(name, "")) for name in names)] for h in hits]
+    if any(counts := [str(hit.get("characters_read", "")) for hit in hits]):
+        names.append("characters_read")
+        rows = [[*row, count] for row, count in zip(rows, counts, strict=True)]
     show_table(query, ["score", *names], rows)
 
 

@@ -44,6 +44,8 @@ def read_scored_files(
                 "list, as a reference is. Predict to .jsonl."
             )
         predicted = [texts[0] for texts in predicted]
+    if len(predicted) == len(wanted) and _is_a_tag_a_row([*predicted, *wanted]):
+        return [" ".join(predicted)], [" ".join(wanted)]
     return predicted, wanted
 
 
@@ -63,8 +65,8 @@ def _read(path: str, column: Column, choice: str, reading: dict[str, Any]) -> tu
         column = replace(column, aliases=_TEXTS)
         data = input_file(path, [column], [], None, _USAGE, **reading)
     format, name = data.describe()["format"], _column_name(data)
-    if format == _LINES:
-        return _from_lines([line for line, _ in data.raw_entries()]), format
+    if format == _LINES or (format == "lines" and not choice):
+        return _from_lines([line for line, _ in data.raw_entries()]), _LINES
     entries = [(value, record.get("score")) for value, record in data.raw_entries()]
     values = [value for value, _ in entries]
     holds_spans = any(str(value).startswith("[{") for value in values)
@@ -99,6 +101,12 @@ def _are_alternatives(values: list[Any]) -> bool:
     if not all(isinstance(row, list) and row and isinstance(row[0], str) for row in values):
         return False
     return len(set(map(len, values))) == 1 and not are_tags(values)
+
+
+def _is_a_tag_a_row(values: list[Any]) -> bool:
+    """As a table's column of tags is read. A tag that continues an entity is no class's name."""
+    are_single = all(isinstance(value, str) and TAG.fullmatch(value) for value in values)
+    return are_single and any(value.startswith(("I-", "M-", "E-")) for value in values)
 
 
 def _from_lines(lines: list[str]) -> list[Any]:

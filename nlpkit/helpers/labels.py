@@ -47,7 +47,7 @@ def is_number(value: Any) -> bool:
 
 def are_tags(rows: Sequence[Any]) -> bool:
     """Whether the rows are sentences' tags. Rows of one word each, such as S, M, L, are labels."""
-    sentences = list(map(_tags, rows))
+    sentences = list(map(tags_of, rows))
     if all(len(tags) < 2 for tags in sentences):
         return False
     fits = [isinstance(tag, str) and bool(TAG.fullmatch(tag)) for tag in chain(*sentences)]
@@ -58,12 +58,12 @@ def _are_spans(rows: Sequence[Any]) -> bool:
     return all(isinstance(row, list) and all(isinstance(x, dict) for x in row) for row in rows)
 
 
-def _tags(row: Any) -> list[Any]:
+def tags_of(row: Any) -> list[Any]:
     return row if isinstance(row, list) else str(row).replace(TOKEN_SEPARATOR, " ").split()
 
 
 def _entities(predictions: Sequence[Any], references: Sequence[Any]) -> list[list[Any]]:
-    sides = [list(map(_tags, side)) for side in (predictions, references)]
+    sides = [list(map(tags_of, side)) for side in (predictions, references)]
     for n, (predicted, wanted) in enumerate(zip(*sides, strict=True), 1):
         for tag in (*predicted, *wanted):
             if not TAG.fullmatch(str(tag)):

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from nlpkit.core.metric import Metric
-from nlpkit.helpers.labels import comparable, label_text
+from nlpkit.helpers.labels import are_tags, comparable, label_text, tags_of
 from nlpkit.helpers.tags import groups
 
 
@@ -35,6 +35,9 @@ class LabelMetric(Metric):
 class Accuracy(LabelMetric):
     def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
         predicted, wanted = comparable(predictions, references)
+        if are_tags(predictions) or are_tags(references):
+            sides = (predictions, references)
+            predicted, wanted = ([tag for row in side for tag in tags_of(row)] for side in sides)
         return {"accuracy": fmean(p == w for p, w in zip(predicted, wanted, strict=True))}
 
 
