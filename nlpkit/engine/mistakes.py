@@ -29,8 +29,6 @@ def find_mistakes(model: Model, evaluation: Evaluation) -> dict[str, Any]:
 
 
 def by_metrics(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, Any]:
-    if not examples:
-        return {}
     name, metric = next(iter(metrics.items()))
     outputs = [example["output"] for example in examples]
     predicted = metric_inputs(name, metric, outputs, "prediction")

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from nlpkit.engine.files import replacing
-from nlpkit.engine.mistakes import by_metrics
 from nlpkit.engine.workspace import LOG, REPORT
 
 _MOST_POINTS = 200
@@ -26,9 +25,6 @@ class Chart:
     last_step: int
     low: float
     high: float
-
-
-extremes = by_metrics
 
 
 def _curves(folder: Path) -> tuple[Points, dict[str, Points]]:
