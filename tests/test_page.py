@@ -390,7 +390,7 @@ def test_every_view_is_legible_and_fits_a_phone(scheme, page, models):
 def test_the_report_shows_html_as_text(tab, tiny_bert, tmp_path):
     rows = [(f"{HTML}{n}", f"{HTML}好") for n in range(20)]
     result = nlpkit.run(
-        "unilm-sms", rows, backbone=tiny_bert, max_steps=3, out=tmp_path, tokens="<b>"
+        "unilm-sms", rows, backbone=tiny_bert, max_steps=3, eval_steps=1, out=tmp_path, tokens="<b>"
     )
     tab.goto((result.path / "report.html").as_uri())
     assert HTML in tab.locator("dd").first.text_content()
