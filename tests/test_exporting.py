@@ -66,7 +66,12 @@ def test_a_summariser(model_type, decoder, trained):
 def test_an_embedder(model_type, trained):
     library = pytest.importorskip("sentence_transformers")
     model, rows = trained(
-        "sentence-transformer", model_type, normalize=True, prompt="问", max_length=12
+        "sentence-transformer",
+        model_type,
+        normalize=True,
+        prompt="问",
+        max_length=12,
+        long_texts="cut",
     )
     folder, texts = nlpkit.export(model.folder, "sentence-transformers"), [r[0] for r in rows[:5]]
     theirs = library.SentenceTransformer(str(folder)).encode(texts)

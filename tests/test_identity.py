@@ -109,3 +109,27 @@ def test_a_run_of_0_1_resumes_with_the_tokenizer_that_was_then_the_default(
     edit_record(tmp_path, ["defaults", "fingerprints"], tokenizer=None)
     resumed = run(rows, eval_steps=eval_steps)
     assert (resumed.resumed_from, weights(resumed)) == (3, weights(whole))
+
+
+@pytest.mark.parametrize(
+    ("task", "labels", "then", "now"),
+    [
+        ("classify", ["3.5", "4.5", "3.5", "1.5"], {"labels_are_classes": True}, {}),
+        ("sentence-transformer", "0122", {"label_order": "0,1,2"}, {"label_order": "0,1,2"}),
+    ],
+)
+def test_a_run_of_0_1_resumes_on_labels_that_are_now_a_question(
+    task, labels, then, now, tiny_bert, tmp_path
+):
+    def stop(progress):
+        if progress.step == 2:
+            raise KeyboardInterrupt
+
+    width = 1 if task == "classify" else 2
+    rows = [(*[text] * width, label) for (text, _), label in zip(ROWS, labels, strict=True)]
+    dev = [(f"{row[0]}好", *row[1:]) for row in rows]
+    settings = {"backbone": tiny_bert, "max_steps": 3, "out": tmp_path / "run"}
+    with pytest.raises(KeyboardInterrupt):
+        nlpkit.run(task, rows, dev, on_step=stop, tokenizer="pretrained", **then, **settings)
+    edit_record(tmp_path, ["defaults", "fingerprints", *then], tokenizer=None)
+    assert nlpkit.run(task, rows, dev, **now, **settings).resumed_from == 2

@@ -115,7 +115,7 @@ def probabilities(folder, backend_name):
     return list(output["probabilities"].values())
 
 
-@pytest.mark.parametrize("name", ["bert", "ernie"])
+@pytest.mark.parametrize("name", ["bert", "ernie", "roberta"])
 def test_classifiers_that_paddlenlp_saved(name, oracle, backend_name):
     found = probabilities(oracle.root / name, backend_name)
     assert found == pytest.approx(oracle.results[name], abs=1e-5)

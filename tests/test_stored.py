@@ -17,6 +17,14 @@ STORED = Path(__file__).parent / "stored" / "0.1.0"
 EXPECTED = json.loads((STORED / "expected.json").read_bytes())
 
 
+def predictions(model, inputs):
+    """Less `characters_read`, which that version didn't report."""
+    return [
+        {k: v for k, v in own.items() if k != "characters_read"} if isinstance(own, dict) else own
+        for own in model.predict(inputs)
+    ]
+
+
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
@@ -29,7 +37,9 @@ def test_a_run_gives_its_results(task, backend_name):
     if "vectors" in expected:
         np.testing.assert_allclose(model.embed(expected["texts"]), expected["vectors"], atol=1e-4)
     else:
-        expect_alike(model.predict(expected["inputs"]), expected["outputs"], "outputs are the same")
+        expect_alike(
+            predictions(model, expected["inputs"]), expected["outputs"], "outputs are the same"
+        )
 
 
 @pytest.mark.parametrize("name", EXPECTED["unfinished"])
@@ -41,7 +51,7 @@ def test_an_unfinished_run_ends_as_it_would_have(name, stored, backend_name):
     machine = {"backend": backend_name, "precision": "fp32"}
     settings = expected["settings"] | backbone | machine
     assert nlpkit.run(expected["task"], expected["rows"], out=name, **settings).resumed_from == 6
-    outputs = nlpkit.load(name, **machine).predict(expected["inputs"])
+    outputs = predictions(nlpkit.load(name, **machine), expected["inputs"])
     expect_alike(outputs, expected["outputs"], "outputs are the same", tolerance=2e-3)
 
 

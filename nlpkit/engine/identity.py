@@ -23,7 +23,9 @@ from nlpkit.engine.vocabulary import lender, unknown_characters
 # A run may resume with these changed.
 FREE_TO_CHANGE = ("save_steps", "save_minutes", "accumulate", "predict_batch_size")
 # Version 0.1.0 didn't have these settings, and behaved as these values do.
-_IMPLIED_BY_0_1 = {"long_texts": "cut"}
+_IMPLIED_BY_0_1 = {"long_texts": "cut", "labels_are_classes": True}
+# It also read labels that are now refused until this setting is given, so that may be added.
+_ADDED_ON_RESUMING = ("label_order",)
 
 
 def run_identity(plan: Plan) -> dict[str, Any]:
@@ -84,14 +86,14 @@ class Identity:
     def differences(self, record: dict[str, Any]) -> list[str]:
         """Why this command doesn't resume the recorded run, in words. Empty if it does."""
         record, found = _upgraded(record), []
-        free = self._left_to(record)
+        free, chosen = self._left_to(record), self.given.difference(_ADDED_ON_RESUMING)
         for key, value in self.values.items():
             earlier = record["fingerprints"].get(key)
             is_new = key not in record and key != "task"
             if earlier and key in self.fingerprints:
                 if files := differing_files(earlier, self.fingerprints[key]):
                     found.append(f"{key} (it was {record[key]}, and these differ: {files})")
-            elif key in free or (is_new and key.removesuffix(" data") not in self.given):
+            elif key in free or (is_new and key.removesuffix(" data") not in chosen):
                 continue
             elif record.get(key) != value:
                 was = "" if key.endswith(" data") else f" (it was {record.get(key)!r:.200})"

@@ -88,7 +88,7 @@ def probabilities(model, tokenizer):
 
 
 def classifiers():
-    for name in ("Bert", "Ernie"):
+    for name in ("Bert", "Ernie", "Roberta"):
         own = {"use_task_id": True} if name == "Ernie" else {}
         config = getattr(library, f"{name}Config")(**sizes, **own, num_labels=3)
         model = getattr(library, f"{name}ForSequenceClassification")(config)
