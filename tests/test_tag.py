@@ -276,9 +276,10 @@ def test_a_rare_edge_inside_a_word_cuts_only_such_words(tiny_bert):
 
 @pytest.mark.parametrize("tokenizer", [None, "lossless"])
 def test_the_bytes_of_a_character_share_one_entity(tokenizer, tiny_bert, tmp_path):
-    rows = [(text[:2], "B-X B-Y") for text in texts(8)]
-    nlpkit.run("tag", rows, backbone=tiny_bert, tokenizer=tokenizer, out=tmp_path, max_steps=1)
+    """The model learns that every token begins an entity."""
+    rows = [(text[:2], "B-X B-X") for text in texts(8)]
+    settings = QUICK | {"max_steps": 20, "backbone": tiny_bert, "tokenizer": tokenizer}
+    nlpkit.run("tag", rows, out=tmp_path, **settings)
     model, text = nlpkit.load(tmp_path), "𠮷𩸽🐟龘𠀀"
     assert len(model.task.tokenizer.encode([text])[0]) > len(text)
-    covered = [n for span in model.predict(text) for n in range(span["start"], span["end"])]
-    assert covered == sorted(set(covered)) != []
+    assert [span["text"] for span in model.predict(text)] == list(text)

@@ -102,9 +102,9 @@ class Restorer:
         for edit in _edits(source, parts):
             if edit.new != edit.old and not self._is_possible(edit):
                 # The model may have written the right character with others beside it.
-                singles = [new for new in edit.new if self._resembles(_Edit(edit.unit, new))]
-                is_single = len(edit.old) == 1
-                parts[slice(*edit.unit.span())] = singles[:1] * is_single or edit.old
+                written = edit.new if len(edit.old) == 1 and edit.old not in edit.new else ""
+                alike = (new for new in written if self._resembles(_Edit(edit.unit, new)))
+                parts[slice(*edit.unit.span())] = next(alike, edit.old)
         parts = keep_contacts(source, parts)
         is_disguised = not {*CONTACT.findall("".join(parts))} <= {*CONTACT.findall(source)}
         for is_changed, group in groupby(_edits(source, parts), lambda e: e.new != e.old):
@@ -133,8 +133,8 @@ class Restorer:
         gain = cohesion(f"{before}{new}{after} ") - cohesion(f"{before}{old}{after} ")
         unlike = [edit for edit in written if not self._resembles(edit)]
         if gain > _FORMS_A_WORD:
-            is_plain = not unlike and any(map(_can_show_disguise, run))
-            return is_plain or any(map(self._is_familiar, written)), []
+            is_repair = not unlike and any(map(_can_show_disguise, run))
+            return is_repair or any(map(self._is_familiar, written)), []
         # An edit that breaks a word needs more evidence.
         is_sure = self._is_taught if gain < _BREAKS_A_WORD else self._is_familiar
         if any(map(is_sure, written)):
