@@ -123,7 +123,9 @@ def test_mixed_precision_follows_fp32(backend_name, device, precision, tiny_bert
             make_backend(backend_name, device, precision)
         return
     exact, mixed = (
-        make_task("unilm-sms", tiny_bert, make_backend(backend_name, device, p))
+        make_task(
+            "unilm-sms", tiny_bert, make_backend(backend_name, device, p), keep_contacts=False
+        )
         for p in ("fp32", precision)
     )
     inputs = [row[:1] for row in ROWS]

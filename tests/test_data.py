@@ -9,7 +9,7 @@ from support import invoke, real_data
 
 from nlpkit import NlpkitError
 from nlpkit.engine.data import input_dataset, labelled_dataset, labelled_rows
-from nlpkit.engine.outputs import with_output, write_records
+from nlpkit.engine.outputs import results_of, with_results, write_records
 from nlpkit.plugins.tasks.classify import Classify
 from nlpkit.plugins.tasks.ernie_gen import ErnieGen
 from nlpkit.plugins.tasks.sentences.task import SentenceTransformer
@@ -271,7 +271,7 @@ def test_texts_and_pairs_to_classify(content, expected, tmp_path):
 
 
 def test_spreadsheet_output_stays_text_and_loses_no_column(tmp_path):
-    write_records(tmp_path / "a.csv", [with_output({"output": "@旧"}, "=1+1")])
+    write_records(tmp_path / "a.csv", [with_results({"output": "@旧"}, results_of("=1+1"))])
     assert (
         tmp_path / "a.csv"
     ).read_bytes().decode() == "\ufeffinput_output,output\r\n'@旧,'=1+1\r\n"

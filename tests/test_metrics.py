@@ -217,8 +217,8 @@ def test_rows_of_tags_give_entity_f1(form):
 def test_tags_that_do_not_line_up_are_refused_and_sizes_are_labels():
     with pytest.raises(NlpkitError, match="Row 2 has 2 predicted tags and 3"):
         score("f1", ["O O", "B-LOC O"], ["O O", "B-LOC O O"])
-    with pytest.raises(NlpkitError, match="'LOC-B', not a tag"):
-        score("f1", ["LOC-B O O"], ["LOC-B O O"])
+    with pytest.raises(NlpkitError, match="'LOC', not a tag"):
+        score("f1", ["LOC O O"], ["LOC O O"])
     assert score("f1", ["S", "M", "L"], ["S", "M", "M"])["f1"] == pytest.approx((1 + 2 / 3) / 3)
 
 

@@ -51,14 +51,11 @@ def labelled_dataset(
 
     def read(path: str | Path, targets: Path | None = None) -> Dataset:
         file, columns, names = DataFile(path, **reading), choice, known_names(task.columns, choice)
-        lines = file.lines(clip=limits.LINE_CHARACTERS)
         if targets:
             table = _parallel(file, DataFile(targets, **reading), task.columns)
         elif len(task.columns) == 1 and _is_lines(file, choice, names):
             table = line_table(file, keeps_blank=False)
-        elif not file.binary_format and (
-            own := task.parse_columns(lines, chosen(choice)) if choice else task.parse(lines)
-        ):
+        elif not file.binary_format and (own := _parsed_by(task, file, choice)):
             numbered = [(n, list(row)) for n, row in own.items()]
             table = Table(file.name, lambda: iter(numbered), "the task's own", has_header=False)
             columns = range(1, len(task.columns) + 1)
@@ -140,6 +137,16 @@ def checked_rows(
 
 def _required(columns: Sequence[Column]) -> list[Column]:
     return [replace(column, optional=False) for column in columns]
+
+
+def _parsed_by(task: type[Task], file: DataFile, choice: ColumnChoice) -> dict[int, Row] | None:
+    lines = file.lines(clip=limits.LINE_CHARACTERS)
+    try:
+        return task.parse_columns(lines, chosen(choice)) if choice else task.parse(lines)
+    except NlpkitError as error:
+        if file.name in str(error):
+            raise
+        raise NlpkitError(f"{file.name}: {error}") from error
 
 
 def _is_one(columns: Sequence[Column]) -> bool:

@@ -39,10 +39,6 @@ def with_results(record: Record, results: Record) -> Record:
     return carried | results
 
 
-def with_output(record: Record, output: Any) -> Record:
-    return with_results(record, results_of(output))
-
-
 def as_json(value: Any) -> str:
     def plain(other: Any) -> Any:
         return other.tolist() if isinstance(other, np.ndarray | np.generic) else str(other)

@@ -64,7 +64,7 @@ def token_a_line(lines: Iterable[str], columns: Sequence[str] = ()) -> dict[int,
         _refuse_other_formats(sample)
         return None
     sentences: dict[int, list[tuple[str, str]]] = {}
-    first_line, name = None, []
+    first_line, name = None, list[str]()
     for n, line in enumerate(chain(sample, lines), 1):
         fields = _fields(line)
         if not fields or "-DOCSTART-" in fields:
