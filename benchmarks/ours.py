@@ -8,9 +8,9 @@ import numpy as np
 import nlpkit
 from nlpkit.core.registry import registry
 from nlpkit.core.tokens import grid
-from nlpkit.engine.loading import prepare_task
+from nlpkit.engine.models.loading import prepare_task
 from nlpkit.engine.settings import TrainingSettings, choose
-from nlpkit.engine.training import Trainer
+from nlpkit.engine.training.step import Trainer
 
 
 def tokenizer(folder):

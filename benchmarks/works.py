@@ -12,8 +12,8 @@ import ours
 
 import nlpkit
 from nlpkit.core.registry import registry
-from nlpkit.engine.data import labelled_rows
-from nlpkit.engine.hub import find_model
+from nlpkit.engine.data.readers import labelled_rows
+from nlpkit.engine.models.hub import find_model
 from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type
 from nlpkit.plugins.tasks.generation.task import joined
 

@@ -6,28 +6,28 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nlpkit.core.errors import NlpkitError as NlpkitError
     from nlpkit.core.hooks import hookimpl as hookimpl
-    from nlpkit.engine.checking import check as check
-    from nlpkit.engine.comparing import compare as compare
-    from nlpkit.engine.exporting import export as export
-    from nlpkit.engine.index import Index as Index
-    from nlpkit.engine.loading import load as load
-    from nlpkit.engine.model import Model as Model
-    from nlpkit.engine.runs import RunResult as RunResult
-    from nlpkit.engine.runs import run as run
-    from nlpkit.engine.scoring import score as score
+    from nlpkit.engine.evaluation.scoring import score as score
+    from nlpkit.engine.inference.index import Index as Index
+    from nlpkit.engine.inference.model import Model as Model
+    from nlpkit.engine.inference.model import load as load
+    from nlpkit.engine.models.exporting import export as export
+    from nlpkit.engine.training.checking import check as check
+    from nlpkit.engine.training.comparing import compare as compare
+    from nlpkit.engine.training.runs import RunResult as RunResult
+    from nlpkit.engine.training.runs import run as run
 
 _HOMES = {
-    "Index": "engine.index",
-    "Model": "engine.model",
+    "Index": "engine.inference.index",
+    "Model": "engine.inference.model",
     "NlpkitError": "core.errors",
-    "RunResult": "engine.runs",
-    "check": "engine.checking",
-    "compare": "engine.comparing",
-    "export": "engine.exporting",
+    "RunResult": "engine.training.runs",
+    "check": "engine.training.checking",
+    "compare": "engine.training.comparing",
+    "export": "engine.models.exporting",
     "hookimpl": "core.hooks",
-    "load": "engine.loading",
-    "run": "engine.runs",
-    "score": "engine.scoring",
+    "load": "engine.inference.model",
+    "run": "engine.training.runs",
+    "score": "engine.evaluation.scoring",
 }
 __all__ = list(_HOMES)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pypinyin  # noqa: F401 (imported once, for every fork)
 from nltk.translate import bleu_score  # noqa: F401
 
-import nlpkit.engine.runs  # noqa: F401
+import nlpkit.engine.training.runs  # noqa: F401
 from nlpkit.cli import main
 from nlpkit.core.registry import registry
 

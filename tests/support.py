@@ -16,11 +16,12 @@ from nlpkit import NlpkitError
 from nlpkit.cli import main
 from nlpkit.core.backbone import Changes, Checkpoint
 from nlpkit.core.registry import registry
-from nlpkit.engine.loading import prepare_task
+from nlpkit.engine.models.loading import prepare_task
 from nlpkit.engine.settings import TrainingSettings, choose
 from nlpkit.plugins.backbones.encoder import Encoder
 from nlpkit.testing import tiny_model
 
+TESTS = Path(__file__).parent
 CHARACTERS = "天地人你我他好学习公司合同中标金额万元加微信电话点击领红包送上班在说"
 VOCABULARY = [
     *("[PAD]", "[unused1]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"),

@@ -13,7 +13,7 @@ from nlpkit.core.registry import registry
 from nlpkit.plugins.backbones.encoder import Encoder
 from nlpkit.plugins.decoders.greedy import Greedy
 from nlpkit.plugins.metrics.edits import ExactMatch
-from nlpkit.plugins.tasks.classify import Classify
+from nlpkit.plugins.tasks.classify.task import Classify
 from nlpkit.plugins.tokenizers.lossless import LosslessTokenizer
 
 

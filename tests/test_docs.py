@@ -58,7 +58,7 @@ def users_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(
         registry(), "data", registry().data | {"backbones": names, "tasks": recipes}
     )
-    monkeypatch.setattr("nlpkit.engine.hub._download", None)
+    monkeypatch.setattr("nlpkit.engine.models.hub._download", None)
     # The server loads its models and starts, then finds that its work is done.
     monkeypatch.setattr(
         "nlpkit.serving.server.uvicorn.Server.run", lambda _, sockets: sockets[0].close()

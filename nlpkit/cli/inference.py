@@ -27,7 +27,7 @@ from nlpkit.cli.shared import (
 from nlpkit.core.errors import NlpkitError
 
 if TYPE_CHECKING:
-    from nlpkit.engine.bulk import Inputs
+    from nlpkit.engine.inference.bulk import Inputs
 
 
 def _checking_output(*suffixes: str) -> Callable[[Command], Command]:
@@ -39,7 +39,8 @@ def _checking_output(*suffixes: str) -> Callable[[Command], Command]:
     def apply(command: Command) -> Command:
         @wraps(command)
         def checked(**arguments: Any) -> None:
-            from nlpkit.engine import destinations, outputs
+            from nlpkit.engine.data import outputs
+            from nlpkit.engine.inference import destinations
 
             if output := arguments["output"]:
                 destinations.refuse_overwriting(arguments["input_file"], output)
@@ -77,9 +78,10 @@ def predict(
     Pairs are TEXTs two by two.
     """
     from nlpkit.cli import terminal
-    from nlpkit.engine import bulk, outputs
-    from nlpkit.engine.evaluation import READ
-    from nlpkit.engine.loading import load
+    from nlpkit.engine.data import outputs
+    from nlpkit.engine.data.outputs import READ
+    from nlpkit.engine.inference import bulk
+    from nlpkit.engine.inference.model import load
 
     _check_sources(texts, input_file)
     reading = reading_from(flags)
@@ -122,11 +124,13 @@ def embed(
 ) -> None:
     """Write a vector for each row of a file."""
     from nlpkit.cli import terminal
-    from nlpkit.engine import bulk, data
-    from nlpkit.engine.loading import load
-    from nlpkit.engine.model import TEXT
+    from nlpkit.engine.data import readers
+    from nlpkit.engine.inference import bulk
+    from nlpkit.engine.inference.model import TEXT, load
 
-    inputs = bulk.Inputs(data.input_dataset(input_file, [TEXT], [], columns, **reading_from(flags)))
+    inputs = bulk.Inputs(
+        readers.input_dataset(input_file, [TEXT], [], columns, **reading_from(flags))
+    )
     loaded = load(model, **settings_from(pairs, flags))
     bulk.embed_to_file(loaded, inputs, output, terminal.counted)
     terminal.err.print(f"Wrote {len(inputs)} vectors of {loaded.dimension} numbers to {output}")
@@ -152,7 +156,7 @@ def index(
 ) -> None:
     """Embed a collection once, for `nlpkit search`."""
     from nlpkit.cli import terminal
-    from nlpkit.engine.index import Index
+    from nlpkit.engine.inference.index import Index
 
     reading = reading_from(flags)
     collection = Index(out, model, **settings_from(pairs, flags))
@@ -186,13 +190,16 @@ def search(
 ) -> None:
     """Find an index's nearest rows to each QUERY, or row of a file."""
     from nlpkit.cli import terminal
-    from nlpkit.engine import bulk, data, outputs
-    from nlpkit.engine.index import Index
-    from nlpkit.engine.model import TEXT
+    from nlpkit.engine.data import outputs, readers
+    from nlpkit.engine.inference import bulk
+    from nlpkit.engine.inference.index import Index
+    from nlpkit.engine.inference.model import TEXT
 
     _check_sources(queries, input_file)
     reading = reading_from(flags)
-    inputs = bulk.Inputs(data.input_dataset(input_file or queries, [TEXT], [], columns, **reading))
+    inputs = bulk.Inputs(
+        readers.input_dataset(input_file or queries, [TEXT], [], columns, **reading)
+    )
     if output:
         outputs.refuse_unfit(output, inputs.records(), len(inputs))
     else:
@@ -237,8 +244,8 @@ def _written(inputs: "Inputs", output: str) -> dict[str, Any]:
 
 def _print_records(key: str, records: Iterable[dict[str, Any]]) -> None:
     """Print one JSON object once all its records are ready, without holding them in memory."""
-    from nlpkit.engine.outputs import as_json
-    from nlpkit.engine.spool import Spool
+    from nlpkit.engine.data.outputs import as_json
+    from nlpkit.engine.data.spool import Spool
 
     texts = Spool(map(as_json, records))
     echo(f'{{"{key}": [')

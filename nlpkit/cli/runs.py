@@ -46,7 +46,7 @@ def run(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     `nlpkit run TASK --help` adds the task's settings.
     """
     from nlpkit.cli import terminal
-    from nlpkit.engine import runs
+    from nlpkit.engine.training import runs
 
     with terminal.training_progress() as on_step:
         result = runs.run(task, on_step=on_step, **settings_from(pairs, flags))
@@ -64,7 +64,7 @@ def run(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
 def check(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Show how TASK would read the data, and what looks wrong in it. No weights are loaded."""
     from nlpkit.cli import terminal
-    from nlpkit.engine import checking
+    from nlpkit.engine.training import checking
 
     require_stdout()
     report = checking.check(task, **settings_from(pairs, flags))
@@ -88,7 +88,8 @@ def compare(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> N
     It trains each combination, and prints one table. If it is stopped, the same command resumes it.
     """
     from nlpkit.cli import terminal
-    from nlpkit.engine import comparing, report
+    from nlpkit.engine.evaluation import report
+    from nlpkit.engine.training import comparing
 
     if len(settings_from(pairs, {})) < len(set(pairs)):
         raise NlpkitError(f"A key is given twice to --set. {_WHAT_VARIES}")
@@ -114,7 +115,7 @@ def evaluate(
 ) -> None:
     """Score MODEL on a labelled file."""
     from nlpkit.cli import terminal
-    from nlpkit.engine.loading import load
+    from nlpkit.engine.inference.model import load
 
     require_stdout()
     reading = reading_from(flags)
@@ -143,7 +144,7 @@ def score(
 ) -> None:
     """Score a file of predictions against a file of references."""
     from nlpkit.cli import terminal
-    from nlpkit.engine import scored_files, scoring
+    from nlpkit.engine.evaluation import scored_files, scoring
 
     require_stdout()
     predicted, wanted = scored_files.read_scored_files(

@@ -15,9 +15,9 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from nlpkit.engine.evaluation import Evaluation
-    from nlpkit.engine.runs import RunResult
-    from nlpkit.engine.training import Progress
+    from nlpkit.engine.evaluation.results import Evaluation
+    from nlpkit.engine.training.runs import RunResult
+    from nlpkit.engine.training.step import Progress
 
 T = TypeVar("T")
 
@@ -132,7 +132,7 @@ def show_cut(cut: Mapping[int, int], rows: int) -> None:
 
 
 def show_evaluation(title: str, evaluation: "Evaluation", samples: bool = True) -> None:
-    from nlpkit.engine.outputs import as_text
+    from nlpkit.engine.data.outputs import as_text
 
     for sample in evaluation.samples if samples else ():
         for name, text in sample.items():

@@ -62,7 +62,7 @@ def serve(
 @reporting
 def export(model: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Write MODEL as a folder that another library loads."""
-    from nlpkit.engine import exporting
+    from nlpkit.engine.models import exporting
 
     path = exporting.export(model, **settings_from(pairs, flags))
     if as_json:
@@ -99,7 +99,7 @@ def list_(kind: str | None, as_json: bool) -> None:
     KIND is tasks, backbones, tokenizers, decoders, metrics or backends.
     """
     from nlpkit.cli import terminal
-    from nlpkit.engine.listing import listing
+    from nlpkit.engine.installation import listing
 
     if as_json:
         return print_json(listing(kind))
@@ -112,7 +112,7 @@ def list_(kind: str | None, as_json: bool) -> None:
 def doctor(as_json: bool) -> None:
     """Show what this installation can do, and how to add the rest."""
     from nlpkit.cli import terminal
-    from nlpkit.engine.doctor import diagnose
+    from nlpkit.engine.installation import diagnose
 
     report = diagnose()
     if as_json:

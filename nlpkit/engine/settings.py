@@ -25,7 +25,7 @@ from nlpkit.core.metric import Metric
 from nlpkit.core.registry import registry
 from nlpkit.core.settings import FromFile, Settings, describe
 from nlpkit.core.task import Column, Task
-from nlpkit.engine.data import input_dataset
+from nlpkit.engine.data.readers import input_dataset
 from nlpkit.engine.files import user_path
 
 S = TypeVar("S", bound=Settings)

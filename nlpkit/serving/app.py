@@ -26,9 +26,9 @@ from starlette.exceptions import HTTPException
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Column, EmbeddingTask, Row
-from nlpkit.engine.data import as_row
-from nlpkit.engine.index import Index
-from nlpkit.engine.model import TEXT, Model
+from nlpkit.engine.data.readers import as_row
+from nlpkit.engine.inference.index import Index
+from nlpkit.engine.inference.model import TEXT, Model
 from nlpkit.serving.batcher import Batcher, Compute, QueueFullError, StoppedError
 from nlpkit.serving.guard import PAGE_FILES, STOPPING, Guard, problem
 

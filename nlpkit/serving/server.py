@@ -15,10 +15,10 @@ from fastapi import FastAPI
 from nlpkit.core.backbone import Backbone
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine.files import user_path
-from nlpkit.engine.index import Index
-from nlpkit.engine.loading import load
+from nlpkit.engine.inference.index import Index
+from nlpkit.engine.inference.model import load
+from nlpkit.engine.models.run_folder import RunFolder
 from nlpkit.engine.settings import keys, pick
-from nlpkit.engine.workspace import Workspace
 from nlpkit.serving.app import Served, ServerSettings, create_app
 from nlpkit.serving.batcher import SLICE_COSTS, Batcher
 from nlpkit.serving.connection import Connection
@@ -124,7 +124,7 @@ def _load(models: Sequence[str], settings: dict[str, Any]) -> dict[str, Served]:
             loaded = load(model, **settings) if index is None else index.model
         except NlpkitError as error:
             raise NlpkitError(f"Can't serve {model}: {error}") from error
-        own = Served(loaded, index, model, Workspace(loaded.folder).is_under_way)
+        own = Served(loaded, index, model, RunFolder(loaded.folder).is_under_way)
         # One input now, so that the first request doesn't wait for weights to be packed.
         with suppress(NlpkitError):
             inputs = [["1"] * len(own.model.task.input_columns)]

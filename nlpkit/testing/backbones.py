@@ -10,7 +10,7 @@ import numpy as np
 from nlpkit.core.backbone import Backbone, Changes
 from nlpkit.core.registry import registry
 from nlpkit.core.tokens import Array, Tokens
-from nlpkit.engine.checkpoints import read_checkpoint
+from nlpkit.engine.models.checkpoints import read_checkpoint
 from nlpkit.testing.expecting import (
     backend_names,
     exact_backend,

@@ -10,11 +10,11 @@ import numpy as np
 from nlpkit.core.backbone import ABILITIES
 from nlpkit.core.registry import registry
 from nlpkit.core.task import PretrainingTask, Row, Task
-from nlpkit.engine.loading import load, prepare_task
-from nlpkit.engine.model import Model
-from nlpkit.engine.run_folder import RunFolder
+from nlpkit.engine.inference.model import Model, load
+from nlpkit.engine.models.loading import prepare_task
+from nlpkit.engine.models.run_folder import RunFolder
 from nlpkit.engine.settings import TrainingSettings, choose, flatten, pick
-from nlpkit.engine.training import Trainer, named_parameters
+from nlpkit.engine.training.step import Trainer, named_parameters
 from nlpkit.testing.expecting import (
     backend_names,
     exact_backend,

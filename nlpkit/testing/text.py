@@ -8,7 +8,7 @@ from typing import Any
 
 from nlpkit.core.registry import registry
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.engine.scoring import apply_metrics
+from nlpkit.engine.evaluation.scoring import apply_metrics
 from nlpkit.engine.settings import make_metrics
 from nlpkit.testing.expecting import expect, expect_alike
 from nlpkit.testing.tiny import tiny_model

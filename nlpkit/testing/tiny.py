@@ -9,7 +9,7 @@ import numpy as np
 
 from nlpkit.core.backbone import Changes, Checkpoint
 from nlpkit.core.registry import registry
-from nlpkit.engine.checkpoints import write_checkpoint
+from nlpkit.engine.models.checkpoints import write_checkpoint
 from nlpkit.testing.expecting import backend_names, exact_backend
 
 _ENCODER = {

@@ -164,7 +164,7 @@ def short_names():
 
     paddlenlp_bridge._fetch = fetch
     paddlenlp_bridge.env.MODEL_HOME = str(root / "downloads")
-    from nlpkit.engine.sources import Source
+    from nlpkit.engine.models.sources import Source
 
     for name in ("ernie-tiny", "ernie-gen-base-en"):
         found = Source(name)

@@ -5,5 +5,5 @@ from nlpkit.core.hooks import Register, hookimpl
 
 @hookimpl
 def register_backends(register: Register) -> None:
-    register("torch", f"{__name__}.torch_backend:TorchBackend", "PyTorch", requires="torch")
-    register("paddle", f"{__name__}.paddle_backend:PaddleBackend", "Paddle", requires="paddle")
+    register("torch", f"{__name__}.torch.backend:TorchBackend", "PyTorch", requires="torch")
+    register("paddle", f"{__name__}.paddle.backend:PaddleBackend", "Paddle", requires="paddle")

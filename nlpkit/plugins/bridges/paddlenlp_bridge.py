@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 # First, or PaddleNLP would import Paddle before it is set up.
-from nlpkit.plugins.backends.paddle_import import paddle
+from nlpkit.plugins.backends.paddle.importing import paddle
 
 # isort: split
 import numpy as np

@@ -7,7 +7,7 @@ import numpy as np
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Export, Task, TaskState
-from nlpkit.plugins.tasks.cross_encoders import CONFIG_KEYS
+from nlpkit.plugins.tasks.classify.cross_encoders import CONFIG_KEYS
 
 # A later entry wins: PaddleNLP's RoBERTa keeps an unused pooler beside its classifier's own.
 _OUR_NAMES = {

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from nlpkit.core.task import Export, PretrainingTask, Row
-from nlpkit.plugins.tasks.demos import announcements
+from nlpkit.plugins.tasks.ernie_gen import demo
 from nlpkit.plugins.tasks.pretraining.passages import passages
 
 
@@ -12,7 +12,7 @@ class PassageTask(PretrainingTask):
 
     @classmethod
     def demo(cls) -> list[Row]:
-        texts = ["".join(row) for row in announcements.rows()]
+        texts = ["".join(row) for row in demo.rows()]
         return [("".join(texts[n : n + 4]),) for n in range(0, len(texts), 4)]
 
     @classmethod

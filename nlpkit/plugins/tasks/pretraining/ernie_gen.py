@@ -12,7 +12,7 @@ from nlpkit.core.backend import Tensor
 from nlpkit.core.task import Example, Row
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array, Tokens, grid
-from nlpkit.plugins.tasks.ernie_gen import infilling_layout, noised
+from nlpkit.plugins.tasks.ernie_gen.task import infilling_layout, noised
 from nlpkit.plugins.tasks.generation.head import token_losses
 from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, Layout
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask, Pair

@@ -11,7 +11,7 @@ from pydantic import Field
 from nlpkit.core.settings import FromFile
 from nlpkit.core.task import Example, Export, Row
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
-from nlpkit.plugins.tasks.pegasus import Pegasus
+from nlpkit.plugins.tasks.pegasus.task import Pegasus
 from nlpkit.plugins.tasks.pretraining import gaps
 from nlpkit.plugins.tasks.pretraining.base import PassageTask
 from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, at_least

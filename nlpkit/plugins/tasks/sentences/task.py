@@ -14,8 +14,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Column, Example, Row
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array
-from nlpkit.plugins.tasks.demos import questions
-from nlpkit.plugins.tasks.sentences import losses
+from nlpkit.plugins.tasks.sentences import demo, losses
 from nlpkit.plugins.tasks.sentences.embedding import Embedder, EmbeddingSettings
 from nlpkit.plugins.tasks.sentences.pooling import unit_length
 from nlpkit.plugins.tasks.sentences.rows import (
@@ -81,7 +80,7 @@ class SentenceTransformer(Embedder):
 
     @classmethod
     def demo(cls) -> list[Row]:
-        return questions.rows()
+        return demo.rows()
 
     @classmethod
     def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:

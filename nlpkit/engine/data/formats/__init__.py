@@ -1,0 +1,1 @@
+"""Parse and write each file format. Nothing here knows about tasks."""

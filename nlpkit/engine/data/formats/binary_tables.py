@@ -1,0 +1,139 @@
+"""The rows of Excel workbooks and Parquet files."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import Any, TypeAlias
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.engine.data.corpus import Corpus
+from nlpkit.engine.data.formats import limits
+from nlpkit.engine.data.formats.data_file import DataFile
+from nlpkit.engine.data.formats.sheets import CREATOR
+
+Cell: TypeAlias = tuple[int, str, float | None]
+"""A column's number, the text that the cell shows, and its value if that is a number or truth."""
+
+_ROWS_AT_ONCE = 1024
+_ESCAPES = re.compile("(?:_x[0-9A-F]{4}_)+")
+
+
+def read_workbook(file: DataFile) -> tuple[Corpus, bool]:
+    """Each row's number and filled cells, and whether the workbook is as nlpkit wrote it.
+
+    The rows are those of the chosen sheet, or of the only one that has any.
+    """
+    import openpyxl  # slow to import
+
+    with file.bytes() as raw, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about styles and extensions, which aren't read
+        try:
+            size = sum(member.file_size for member in zipfile.ZipFile(raw).infolist())
+            if size > limits.WORKBOOK_BYTES:
+                raise NlpkitError(
+                    f"{file.name} unpacks to over {limits.WORKBOOK_BYTES:,} bytes. Save it as CSV."
+                )
+            book = openpyxl.load_workbook(raw, read_only=True)
+            is_ours = book.properties.creator == CREATOR and not book.properties.lastModifiedBy
+            sheet = _chosen_sheet(file, book)
+            rows = _filled(_with_results(file, sheet), keeps_blank=is_ours) if sheet else ()
+            # Parsing a workbook is slow, so its rows are stored.
+            return Corpus(rows), is_ours
+        except (zipfile.BadZipFile, LookupError, ValueError, SyntaxError, TypeError) as error:
+            raise NlpkitError(f"Can't read {file.name} as an Excel workbook: {error}.") from error
+
+
+def _chosen_sheet(file: DataFile, book: Any) -> Any:
+    if file.sheet is not None:
+        sheets = {sheet.title: sheet for sheet in book.worksheets}
+        if str(file.sheet) not in sheets:
+            names = ", ".join(map(repr, sheets))
+            raise NlpkitError(f"{file.name} has no sheet {file.sheet!r}. --sheet takes {names}.")
+        return sheets[str(file.sheet)]
+    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
+    filled = [sheet for sheet in visible if any(_filled(_rows(sheet)))]
+    if filled[1:]:
+        names = ", ".join(repr(sheet.title) for sheet in filled)
+        raise NlpkitError(f"{file.name} has several sheets: {names}. Choose one with --sheet NAME.")
+    return filled[0] if filled else None
+
+
+def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
+    sheet.reset_dimensions()  # some programs write wrong ones
+    return enumerate(sheet.iter_rows(), 1)
+
+
+def _with_results(file: DataFile, sheet: Any) -> Iterator[tuple[int, Any]]:
+    """openpyxl gives either formulas or their results, so a sheet with formulas is parsed twice."""
+    with closing(_results(file, sheet.title)) as results:
+        for n, row in _rows(sheet):
+            if formulas := [cell for cell in row if cell.data_type == "f"]:
+                row, absent = next((cells, absent) for at, cells, absent in results if at == n)
+                for formula in formulas:
+                    result = row[formula.column - 1]
+                    if result.data_type == "n" and result.value in absent:
+                        raise NlpkitError(
+                            f"{file.name}, cell {formula.coordinate} is a formula with no saved "
+                            "result. Open the workbook in a spreadsheet program, and save it."
+                        )
+            yield n, row
+
+
+def _results(file: DataFile, title: str) -> Generator[tuple[int, Any, tuple[Any, ...]], None, None]:
+    """Each row, and the values that stand for a result that was never computed."""
+    import openpyxl  # slow to import
+
+    with file.bytes() as raw:
+        # XlsxWriter, and so pandas, saves 0 for every formula, and asks for them to be computed.
+        is_stale = b'fullCalcOnLoad="1"' in zipfile.ZipFile(raw).read("xl/workbook.xml")
+        sheet = openpyxl.load_workbook(raw, read_only=True, data_only=True)[title]
+        yield from ((n, row, (None, 0) if is_stale else (None,)) for n, row in _rows(sheet))
+
+
+def _filled(
+    rows: Iterator[tuple[int, Any]], keeps_blank: bool = False
+) -> Iterator[tuple[int, list[Cell]]]:
+    for n, row in rows:
+        texts = ((cell, _shown(cell)) for cell in row if cell.value is not None)
+        cells = [(cell.column, text, _number(cell.value, text)) for cell, text in texts if text]
+        if keeps_blank or any(text.strip() for _, text, _ in cells):
+            yield n, cells
+
+
+def _number(value: Any, shown: str) -> float | None:
+    """A zero-padded number is a code, and stays text so that it keeps its zeros."""
+    return value if isinstance(value, int | float) and not re.match("-?0[0-9]", shown) else None
+
+
+def _shown(cell: Any) -> str:
+    value = cell.value
+    if isinstance(value, str):
+        return _ESCAPES.sub(_unescaped, value)
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float) and value == int(value):
+        zero_padded = re.fullmatch("0+", cell.number_format or "")
+        return str(int(value)).zfill(len(zero_padded[0]) if zero_padded else 0)
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return str(value)
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    return bytes.fromhex(re.sub("[_x]", "", match[0])).decode("utf-16-be", "surrogatepass")
+
+
+def parquet_rows(file: DataFile) -> Iterator[tuple[int, dict[str, Any]]]:
+    import pyarrow.parquet  # slow to import
+
+    with file.bytes() as raw:
+        try:
+            table = pyarrow.parquet.ParquetFile(raw)
+            names = [n for n in table.schema_arrow.names if not n.startswith("__index_level_")]
+            batches = table.iter_batches(_ROWS_AT_ONCE, columns=names)
+            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        except pyarrow.ArrowException as error:
+            raise NlpkitError(f"Can't read {file.name} as Parquet: {error}") from error

@@ -1,0 +1,180 @@
+"""A task's rows from a file, a folder or Python values, every one checked."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.task import Column, Row, Task
+from nlpkit.engine.data.cells import as_row as as_row
+from nlpkit.engine.data.cells import input_cells
+from nlpkit.engine.data.columns import ColumnChoice, Layout, Sample, chosen, known_names
+from nlpkit.engine.data.datasets import Dataset as Dataset
+from nlpkit.engine.data.datasets import Folder
+from nlpkit.engine.data.datasets import Record as Record
+from nlpkit.engine.data.datasets import Rows as Rows
+from nlpkit.engine.data.formats import limits
+from nlpkit.engine.data.formats.data_file import DataFile
+from nlpkit.engine.data.formats.python_rows import iterate_rows as iterate_rows
+from nlpkit.engine.data.formats.tables import (
+    Table,
+    line_table,
+    names_columns,
+    parallel_table,
+    read_table,
+    table_of,
+)
+from nlpkit.engine.files import user_path
+
+Data: TypeAlias = str | Path | Iterable[Any]
+
+# fastText separates a label from its text by a space. With a tab, the file is a table.
+_FASTTEXT = re.compile(r"__label__\S+ [^\t]*|[^\t]* __label__\S+\s*")
+
+
+def labelled_rows(
+    data: Data, task: type[Task], choice: ColumnChoice = None, **reading: Any
+) -> list[Row]:
+    return list(labelled_dataset(data, task, choice, **reading).labelled_rows(task))
+
+
+def labelled_dataset(
+    data: Data,
+    task: type[Task],
+    choice: ColumnChoice = None,
+    skip_bad: bool = False,
+    **reading: Any,
+) -> Rows:
+    """`reading` has the keywords of `DataFile`: encoding, header and sheet."""
+
+    def read(path: str | Path, targets: Path | None = None) -> Dataset:
+        file, columns, names = DataFile(path, **reading), choice, known_names(task.columns, choice)
+        if targets:
+            table = _parallel(file, DataFile(targets, **reading), task.columns)
+        elif len(task.columns) == 1 and _is_lines(file, choice, names):
+            table = line_table(file, keeps_blank=False)
+        elif not file.binary_format and (own := _parsed_by(task, file, choice)):
+            numbered = [(n, list(row)) for n, row in own.items()]
+            table = Table(file.name, lambda: iter(numbered), "the task's own", has_header=False)
+            columns = range(1, len(task.columns) + 1)
+        else:
+            _refuse_fasttext(file)
+            table = read_table(file, names, _is_one(task.columns))
+        return Dataset(table, task.columns, columns, file=file, skip_bad=skip_bad)
+
+    if isinstance(data, str | Path):
+        return _file_or_folder(data, read, pairs=len(task.columns) > 1)
+    items = list(iterate_rows(data))
+    required = sum(not column.optional for column in task.columns)
+    if items and isinstance(items[0], list) and required <= len(items[0]) <= len(task.columns):
+        choice = choice or range(1, len(items[0]) + 1)
+    table = table_of("The data", items, "row", header=reading.get("header"))
+    return Dataset(table, task.columns, choice, skip_bad=skip_bad)
+
+
+def input_dataset(
+    data: Data,
+    columns: Sequence[Column],
+    others: Sequence[Column],
+    choice: ColumnChoice,
+    **reading: Any,
+) -> Rows:
+    """Rows of `columns`, none of them optional."""
+    columns = _required(columns)
+    if not isinstance(data, str | Path):
+        table = table_of("The input", iterate_rows(data), "row", header=reading.get("header"))
+        return Dataset(table, columns, choice, others)
+
+    def read(path: str | Path, targets: Path | None = None) -> Dataset:
+        if not targets:
+            return input_file(path, columns, others, choice, **reading)
+        file = DataFile(path, **reading)
+        table = _parallel(file, DataFile(targets, **reading), [*columns, *others][:2])
+        return Dataset(table, columns, choice, others, file=file)
+
+    return _file_or_folder(data, read, pairs=len([*columns, *others]) > 1)
+
+
+def input_file(
+    path: str | Path,
+    columns: Sequence[Column],
+    others: Sequence[Column],
+    choice: ColumnChoice,
+    usage: str = "",
+    **reading: Any,
+) -> Dataset:
+    file, names = DataFile(path, **reading), known_names([*columns, *others], choice)
+    if len(columns) == 1 and _is_lines(file, choice, names):
+        return Dataset(line_table(file), columns, file=file)
+    table = read_table(file, names, _is_one(columns))
+    return Dataset(table, columns, choice, others, file=file, keeps_blank=True, usage=usage)
+
+
+def checked_rows(
+    inputs: Any, columns: Sequence[Column], others: Sequence[Column] = ()
+) -> Iterator[Row]:
+    """Rows of `columns` from a text, or from any Python rows, read only as they are needed.
+
+    A dict's keys are matched as a file's header is. `others` are columns that it may also have.
+    """
+    columns, layout, keys = _required(columns), Layout({}), list[Any]()
+    for n, item in enumerate([inputs] if isinstance(inputs, str) else iterate_rows(inputs), 1):
+        values = item if isinstance(item, list) else [item]
+        if isinstance(item, dict) and item:
+            if not item.keys() <= set(keys):
+                keys += [name for name in item if name not in keys]
+                header, first = list(map(str, keys)), [item.get(name) for name in keys]
+                sample = Sample(f"Input {n}", header, [first], range(1, len(keys) + 1))
+                layout = sample.locate(columns, None, others)
+            values = layout.values(input_cells(item, keys))
+        try:
+            yield as_row(values, columns)
+        except NlpkitError as error:
+            raise NlpkitError(f"Input {n}: {error}.") from error
+
+
+def _required(columns: Sequence[Column]) -> list[Column]:
+    return [replace(column, optional=False) for column in columns]
+
+
+def _parsed_by(task: type[Task], file: DataFile, choice: ColumnChoice) -> dict[int, Row] | None:
+    lines = file.lines(clip=limits.LINE_CHARACTERS)
+    try:
+        return task.parse_columns(lines, chosen(choice)) if choice else task.parse(lines)
+    except NlpkitError as error:
+        if file.name in str(error):
+            raise
+        raise NlpkitError(f"{file.name}: {error}") from error
+
+
+def _is_one(columns: Sequence[Column]) -> bool:
+    return sum(not column.optional for column in columns) == 1
+
+
+def _is_lines(file: DataFile, choice: ColumnChoice, names: Collection[str]) -> bool:
+    """For one column, a .txt is one text a line. So is a pipe, unless it names its columns."""
+    if choice or file.binary_format or file.header:
+        return False
+    return file.suffix in (".txt", ".md") if file.suffix else not names_columns(file, names)
+
+
+def _parallel(sources: DataFile, targets: DataFile, columns: Sequence[Column]) -> Table:
+    required = [column for column in columns if not column.optional]
+    first, second, *_ = required if len(required) > 1 else columns
+    return parallel_table(sources, targets, [first.name, second.name])
+
+
+def _refuse_fasttext(file: DataFile) -> None:
+    lines = () if file.binary_format else file.lines(clip=limits.TEXT_CHARACTERS)
+    if _FASTTEXT.fullmatch(next(filter(str.strip, lines), "")):
+        raise NlpkitError(
+            f"{file.name} is in fastText's format, with __label__ before each label, which nlpkit "
+            "doesn't read. Save each row as its text, a tab and its label."
+        )
+
+
+def _file_or_folder(path: str | Path, read: Callable[..., Dataset], pairs: bool) -> Rows:
+    folder = user_path(path)
+    return Folder(folder, read, pairs) if str(path) and folder.is_dir() else read(path)

@@ -1,0 +1,1 @@
+"""Score outputs against references, and report the results."""

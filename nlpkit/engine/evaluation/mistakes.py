@@ -1,0 +1,108 @@
+"""Find the rows that a model got wrong, worst first, and mark where each differs."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from rapidfuzz.distance import Levenshtein, Prefix
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.metric import Metric
+from nlpkit.engine.data.outputs import as_text
+from nlpkit.engine.evaluation.intervals import Examples, row_merit
+from nlpkit.engine.evaluation.scoring import metric_inputs
+from nlpkit.helpers.labels import comparable
+
+Runs = list[tuple[str, bool]]
+"""A text in parts, each with whether the other side differs there."""
+
+_SHOWN, _LONGEST_SHOWN, _CONTEXT = 50, 600, 100
+
+
+def find_mistakes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, Any]:
+    name, metric = next(iter(metrics.items()))
+    outputs = [example["output"] for example in examples]
+    predicted = metric_inputs(name, metric, outputs, "prediction")
+    wanted = metric_inputs(name, metric, [e["reference"] for e in examples], "reference")
+    are_ranked = metric.reads == "score" and not _are_labels(metric, outputs)
+    if metric.reads == "score":  # a correlation says nothing of one row
+        a, b = (np.array(list(map(float, side))) for side in (predicted, wanted))
+        gaps = _rank_gaps(a, b) if are_ranked else abs(a - b)
+        merits = {n: -gap for n, gap in enumerate(gaps.tolist()) if gap}
+    else:
+        pairs = enumerate(zip(predicted, wanted, strict=True))
+        differing = (n for n, pair in pairs if not _is_same(metric, *pair))
+        merits = {n: row_merit(name, metric, examples[n]) for n in differing}
+        perfect = 1 if metric.higher_is_better else 0
+        merits = {n: merit for n, merit in merits.items() if merit != perfect}
+    worst = sorted(merits, key=merits.__getitem__)[:_SHOWN]
+    shown = [_marked(examples[n], are_ranked) for n in worst]
+    return {"count": len(merits), "rows": len(examples), "ranked": are_ranked, "worst": shown}
+
+
+def _are_labels(metric: Metric, outputs: list[Any]) -> bool:
+    are_dicts = all(isinstance(output, dict) for output in outputs)
+    return are_dicts and metric.predicted_field(outputs) == "label"
+
+
+def _rank_gaps(predicted: Any, wanted: Any) -> Any:
+    """How many places lie between each row's two ranks. Tied rows may come in any order."""
+    (a_first, a_past), (b_first, b_past) = (
+        [np.searchsorted(np.sort(own), own, side) for side in ("left", "right")]
+        for own in (predicted, wanted)
+    )
+    # A model that gives every row one score ranks none of them, so each takes the middle place.
+    place = (a_first + a_past - 1) / 2
+    return np.maximum(b_first - place, place - (b_past - 1)).clip(0)
+
+
+def _is_same(metric: Metric, prediction: Any, reference: Any) -> bool:
+    if metric.several_references:
+        return prediction in reference
+    if metric.takes is object:
+        with suppress(NlpkitError):  # a plugin's metric may take other kinds of value
+            prediction, reference = comparable([prediction], [reference])
+    return bool(prediction == reference)
+
+
+def _marked(example: Mapping[str, Any], is_ranked: bool) -> dict[str, Any]:
+    output, reference = example["output"], example["reference"]
+    if isinstance(output, str):
+        options = reference if isinstance(reference, list) and reference else [reference]
+        nearest = min(map(str, options), key=lambda text: Levenshtein.distance(text, output))
+        sides = _edits(output, nearest)
+    elif isinstance(output, list) and isinstance(reference, list):
+        a, b = (list(map(_line, side)) for side in (output, reference))
+        sides = [_items(a, b), _items(b, a)]
+    else:
+        shown = "score" if is_ranked else "label"
+        reference = reference.get(shown, reference) if isinstance(reference, dict) else reference
+        output = {"score": output["score"]} if is_ranked and isinstance(output, dict) else output
+        sides = [[(_line(side), True)] for side in (output, reference)]
+    return {"input": _shortened(example["input"]), "output": sides[0], "reference": sides[1]}
+
+
+def _line(value: Any) -> str:
+    return _shortened(as_text(value).replace("\t", "  "))
+
+
+def _shortened(text: str, start: int = 0) -> str:
+    end = start + _LONGEST_SHOWN
+    return "…" * bool(start) + text[start:end] + "…" * (len(text) > end)
+
+
+def _items(own: list[str], others: list[str]) -> Runs:
+    return [run for item in own for run in ((item, item not in others), ("  ", False))]
+
+
+def _edits(output: str, reference: str) -> list[Runs]:
+    """Long texts are shown from a little before their first difference."""
+    same = Prefix.similarity(output, reference)
+    start = same - _CONTEXT if same > _LONGEST_SHOWN - _CONTEXT else 0
+    output, reference = _shortened(output, start), _shortened(reference, start)
+    edits = Levenshtein.opcodes(output, reference)
+    return [
+        [(output[edit.src_start : edit.src_end], edit.tag != "equal") for edit in edits],
+        [(reference[edit.dest_start : edit.dest_end], edit.tag != "equal") for edit in edits],
+    ]

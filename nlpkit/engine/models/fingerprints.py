@@ -1,0 +1,54 @@
+"""Identify a model by what its files hold, so that its folder may be moved or renamed."""
+
+import fnmatch
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.engine.models.checkpoints import weight_files
+from nlpkit.engine.models.run_folder import DESCRIPTION, RunFolder
+
+# tokenizer.json supersedes these, so a Hub cache that has it may gain them at any time.
+_SUPERSEDED = (
+    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece*.model"),
+    *("added_tokens.json", "special_tokens_map.json"),
+)
+# The config, the tokenizer, and sentence-transformers' modules. A README or a log may change.
+_DESCRIPTIONS = (
+    *("config.json", "model_config.json", "bert_config*.json", "ernie_config*.json"),
+    *("tokenizer.json", "tokenizer_config.json", *_SUPERSEDED),
+    *("tokenizer.model", "spm*.model", "dict.wordseg.pickle"),
+    *("modules.json", "[0-9]_*/config.json"),
+    *("sentence_*_config.json", "config_sentence_transformers.json"),
+)
+
+
+def fingerprint(folder: Path, weights: bool = True) -> dict[str, str]:
+    """The SHA-256 of each file that decides what the model computes."""
+    paths = [path for pattern in _DESCRIPTIONS for path in folder.glob(pattern)]
+    if (run := RunFolder(folder)).exists():
+        paths += [folder / DESCRIPTION, *run.tokenizer_files()]
+    if weights:
+        paths += weight_files(folder)
+    return {path.relative_to(folder).as_posix(): digest([path]) for path in sorted(set(paths))}
+
+
+def digest(paths: list[Path], start: bytes = b"") -> str:
+    found = hashlib.sha256(start)
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda: found)
+        except OSError as error:
+            raise NlpkitError(f"Can't read {path}: {error.strerror}.") from error
+    return found.hexdigest()
+
+
+def differing_files(a: Mapping[str, str], b: Mapping[str, str]) -> str:
+    """Their names, for a message. It is empty if the two fingerprints are of one model."""
+    names = {name for name, _ in a.items() ^ b.items()}
+    if "tokenizer.json" in a:
+        in_one = a.keys() ^ b.keys()
+        names -= {name for pattern in _SUPERSEDED for name in fnmatch.filter(in_one, pattern)}
+    return ", ".join(sorted(names))

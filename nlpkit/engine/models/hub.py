@@ -1,0 +1,163 @@
+"""Find a model's folder from a short name, a hub name or a path."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.registry import registry
+from nlpkit.engine.files import user_path
+from nlpkit.engine.models.checkpoints import weight_files
+from nlpkit.engine.models.configs import model_folders, read_model_config
+from nlpkit.helpers.json_files import optional_json, read_json
+
+logger = logging.getLogger(__name__)
+
+_CONFIGS = ("config.json", "model_config.json")
+_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece*.model")
+_TOKENIZER_OPTIONS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
+_TOKENIZER, _GENERATION, _MODULES = "tokenizer.json", "generation_config.json", "modules.json"
+_SENTENCE_OPTIONS = ("sentence_bert_config.json", "config_sentence_transformers.json")
+_DESCRIPTIONS = (
+    *(*_CONFIGS, _TOKENIZER, *_VOCABULARIES, *_TOKENIZER_OPTIONS, _GENERATION),
+    *(_MODULES, "[0-9]_*/config.json", "*sentence*.json"),
+)
+# A repository may hold the same weights in several formats. The first that it has is fetched.
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "model_state*.pdparams*")
+_GENERATORS = ("LMHeadModel", "ForCausalLM", "ForConditionalGeneration")
+_RUNS = "runs"
+_MIRROR = "set HF_ENDPOINT to a mirror (with HF_HUB_DISABLE_XET=1, or large files bypass it)"
+
+
+def find_model(name: str | Path, weights: bool = True) -> Path:
+    """Without `weights`, only the config and the tokenizer need be there."""
+    path = user_path(name)
+    if path.is_dir():
+        return path
+    name = str(name)
+    is_local = path.is_absolute() or name.startswith((".", f"{_RUNS}/")) or name.count("/") > 1
+    if is_local or path.exists():
+        mend = _suggestion(name) or "Give a run folder, or the folder that holds config.json."
+        raise NlpkitError(f"{name} is not a folder. {mend}")
+    repository = registry().data["backbones"].get(name, name)
+    folder = _cached(repository)
+    if not folder or _unsettled_files(repository, folder):
+        logger.info("Fetching %s from the Hugging Face Hub.", repository)
+        folder = _download(repository, _DESCRIPTIONS)
+    if weights and not _has_weights(folder):
+        logger.info("Fetching the weights of %s.", repository)
+        for pattern in _WEIGHTS:
+            if any(_download(repository, [pattern], folder.name).glob(pattern)):
+                break
+    return folder
+
+
+def _suggestion(name: str) -> str:
+    """The short name or the model's folder that a name is nearly."""
+    short, path = registry().data["backbones"], user_path(name)
+    folders = [folder for parent in (Path(_RUNS), path.parent) for folder in model_folders(parent)]
+    meant = {key.lower(): key for key in short} | {f.name.lower(): str(f) for f in folders}
+    close = get_close_matches(path.name.lower(), meant, n=1, cutoff=0.85)
+    return f"Did you mean {meant[close[0]]}?" if close and name not in short.values() else ""
+
+
+def _cached(repository: str) -> Path | None:
+    """The repository's snapshot, if any program has fetched its config."""
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        found = [try_to_load_from_cache(repository, name) for name in _CONFIGS]
+    except HFValidationError:
+        return None
+    return next((Path(path).parent for path in found if isinstance(path, str)), None)
+
+
+def _listing(repository: str, commit: str) -> list[str] | None:
+    """The repository's files. The cache lists them only after a `snapshot_download`."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    try:
+        return [file.path for file in get_cached_repo_tree(repository, revision=commit)]
+    except CachedRepoTreeNotFoundError:
+        return None
+
+
+def _missing(folder: Path, listing: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    wanted = (name for name in listing if any(fnmatchcase(name, pattern) for pattern in patterns))
+    return [name for name in wanted if not (folder / name).exists()]
+
+
+def _unsettled_files(repository: str, folder: Path) -> list[str]:
+    """Files that could change the model's results, and are neither cached nor known not to exist.
+
+    transformers fetches only what it reads, which leaves out a sentence model's pooling and, for a
+    tokenizer, the generation settings. It does record the files that it asked for in vain.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    if listing := _listing(repository, folder.name):
+        return _missing(folder, listing, _DESCRIPTIONS)
+    architectures = read_model_config(folder).get("architectures") or []
+    generates = any(name.endswith(_GENERATORS) for name in architectures)
+    needed = [_GENERATION if generates else _MODULES, _TOKENIZER, *_TOKENIZER_OPTIONS]
+    if (folder / _MODULES).exists():
+        poolings = [
+            m["path"] for m in read_json(folder / _MODULES) if m["type"].endswith("Pooling")
+        ]
+        needed += [*_SENTENCE_OPTIONS, *(f"{path}/config.json" for path in poolings)]
+    if not (folder / _TOKENIZER).exists():
+        held = [path.name for pattern in _VOCABULARIES for path in folder.glob(pattern)]
+        if not held or held == ["merges.txt"]:
+            return ["a vocabulary"]
+        needed += ["merges.txt"] if "vocab.json" in held else []
+    elif "added_tokens_decoder" in optional_json(folder / _TOKENIZER_OPTIONS[0]):
+        needed = [name for name in needed if name not in _TOKENIZER_OPTIONS[1:]]  # superseded
+    return [name for name in needed if try_to_load_from_cache(repository, name) is None]
+
+
+def _has_weights(folder: Path) -> bool:
+    try:
+        return all(path.exists() for path in weight_files(folder))
+    except NlpkitError:
+        return False
+
+
+def _download(repository: str, patterns: Sequence[str], commit: str | None = None) -> Path:
+    from huggingface_hub import list_repo_files, snapshot_download
+
+    try:
+        folder = Path(snapshot_download(repository, revision=commit, allow_patterns=list(patterns)))
+        # Where the Hub doesn't answer, that gives whatever the cache has, and no error.
+        listing = _listing(repository, folder.name) or list_repo_files(repository, revision=commit)
+        if missing := _missing(folder, listing, patterns):
+            raise FileNotFoundError(f"{missing[0]} didn't arrive")
+    except Exception as error:  # the hub's errors share no base with its HTTP client's
+        raise NlpkitError(_explain(repository, error)) from error
+    return folder
+
+
+def _explain(repository: str, error: Exception) -> str:
+    """Why a download failed, and what to do."""
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+    errors, log_in = (error, error.__cause__), "log in with `hf auth login` or set HF_TOKEN"
+    if any(isinstance(cause, GatedRepoError) for cause in errors):
+        return f"{repository} is gated. Accept its terms on its page on the Hub, then {log_in}."
+    reason = str(error).strip().partition("\n")[0]
+    if (folder := _cached(repository)) and (unsettled := _unsettled_files(repository, folder)):
+        return (
+            f"Only part of {repository} is cached, and the rest can't be fetched: {reason}\n"
+            f"Its results may depend on {', '.join(unsettled)}. Load it once with the network, or "
+            f"{_MIRROR}. If you know that it has no such files, give its folder: {folder}"
+        )
+    mend = f"Check the network, {_MIRROR}, or download it and give the folder."
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in errors):
+        mend = f"If it is private, {log_in}."
+    if not folder:
+        mend = f"Check the name (`nlpkit list backbones` has the short ones). {mend}"
+    mend = f"{_suggestion(repository)} {mend}".lstrip()
+    return f"{repository} is not a folder here, and can't be fetched: {reason}\n{mend}"

@@ -1,0 +1,1 @@
+"""Plan a run, train it step by step, resume it, and compare several."""

@@ -1,0 +1,226 @@
+"""A whole run: read, train, keep the best checkpoint, evaluate."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.task import Example, Task, TaskState
+from nlpkit.engine import processes
+from nlpkit.engine.data.columns import ColumnChoice
+from nlpkit.engine.data.corpus import Corpus
+from nlpkit.engine.data.readers import Data, iterate_rows
+from nlpkit.engine.evaluation import report
+from nlpkit.engine.evaluation.results import Evaluation
+from nlpkit.engine.files import user_path
+from nlpkit.engine.inference.model import Model
+from nlpkit.engine.models.loading import prepare_task, start_backend, trained_task
+from nlpkit.engine.models.sources import Source
+from nlpkit.engine.settings import MachineSettings, TrainingSettings, choose, flatten, pick
+from nlpkit.engine.training.findings import findings
+from nlpkit.engine.training.loop import Fitting
+from nlpkit.engine.training.plans import Plan, make_plan, merge_settings, training_rows
+from nlpkit.engine.training.resuming import Identity, default_tokenizer_of_0_1
+from nlpkit.engine.training.step import Progress, Trainer
+from nlpkit.engine.training.workspace import Workspace
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunResult:
+    path: Path
+    steps: int
+    best_step: int
+    loss: float
+    tokens_per_second: float
+    cut: int
+    """Training examples that were shortened to fit."""
+    synthetic: bool
+    devices: int
+    resumed_from: int
+    vocabulary: dict[str, int]
+    """How many tokens kept their embeddings, start from pieces, or are unknown to the backbone."""
+    skipped: int
+    """Bad rows that `skip_bad_rows` left out."""
+    predicts: bool
+    dev: Evaluation
+    test: Evaluation | None
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The kept checkpoint's scores on dev."""
+        return self.dev.metrics
+
+    def summary(self) -> dict[str, Any]:
+        plain = vars(self).keys() - {"path", "dev", "test", "predicts"}
+        return {
+            **self.dev.summary(),
+            **({"test": self.test.summary()} if self.test else {}),
+            **{key: value for key, value in vars(self).items() if key in plain},
+        }
+
+
+def run(
+    task: str,
+    train: Data | None = None,
+    dev: Data | None = None,
+    test: Data | None = None,
+    *,
+    columns: ColumnChoice = None,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    overwrite: bool = False,
+    on_step: Callable[[Progress], None] | None = None,
+    **settings: Any,
+) -> RunResult:
+    """Train `task` and save its best checkpoint. With no data, run the task's demo.
+
+    Called again after it was stopped, it resumes.
+    """
+    data = {"train": train, "dev": dev, "test": test, "columns": columns, "out": out}
+    given = merge_settings(config, data | settings)
+    here, devices = processes.place(), pick(MachineSettings, given).devices
+    if given.get("out") and not here.rank:
+        Workspace(given["out"]).refuse_if_taken(overwrite)
+    if here.world > 1:
+        given["devices"] = here.world
+    elif devices > 1:
+        for key in given.keys() & {"train", "dev", "test"}:
+            if not isinstance(given[key], str | Path):
+                given[key] = list(iterate_rows(given[key]))
+        arguments = {**given, "task": task, "overwrite": overwrite}
+        reads_stdin = any(given.get(key) == "-" for key in ("train", "dev", "test"))
+        result: RunResult = processes.launch(devices, run, arguments, on_step, reads_stdin)
+        return result
+    return _run(make_plan(task, given), overwrite, on_step)
+
+
+def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None) -> RunResult:
+    splits, source = plan.splits, plan.source
+    if overwrite and plan.out:
+        _refuse_overwriting_a_source(Path(plan.out), source, plan.recipe.tokenizer)
+    parts = [plan.recipe, *plan.choices.all_settings()]
+    backend = start_backend(plan.machine, source, plan.given, parts, training=True)
+    shared = f", in {backend.world} processes" * (backend.world > 1)
+    logger.info("Backend: %s%s.", backend, shared)
+    identity = Identity.of(plan)
+    if any(identity.differences(other) for other in backend.exchange(identity.record())):
+        raise NlpkitError("The processes of this run were given different settings or data.")
+    home = None
+    if not backend.rank:
+        home = Workspace(plan.out) if plan.out else Workspace.find(identity)
+    begun = _as_begun(plan, identity, home and home.place_for(identity, overwrite))
+    defaults, facts = backend.exchange(begun)[0]
+    plan = _with_defaults(plan, defaults) if defaults else plan
+    choices, recipe = plan.choices, plan.recipe
+
+    task, vocabulary = prepare_task(choices, recipe, backend, plan.rows, source)
+    if facts is not None and facts != task.facts:
+        task = _with_facts(task, facts)
+    model = Model(task, choices, source.lasting_name, source.folder)
+    examples, cut = _examples(plan, model)
+    trainer = Trainer(task, examples, recipe)
+    settings = flatten([*model.choices.all_settings(), recipe]) | {"tokenizer": vocabulary.choice}
+    description = {
+        "task": plan.task,
+        "settings": settings,
+        "tokenizer": vocabulary.loader,
+        "added_tokens": vocabulary.added,
+        "fingerprints": identity.fingerprints,
+    }
+    with ExitStack() as stack:
+        workspace = None
+        if not backend.rank:
+            home = home or Workspace.new(plan.task)
+            record = identity.record(defaults | {"tokenizer": vocabulary.choice})
+            workspace = stack.enter_context(home.claimed(identity, record, overwrite))
+        path = backend.exchange(home and home.path)[0]
+        fitting = Fitting(model, trainer, splits.dev, recipe, workspace, description)
+        with fitting.saving_if_stopped():
+            standing = fitting.run(on_step)
+            best = standing.best
+            assert best is not None
+            if splits.test and standing.best_step != standing.step:
+                # Other processes may be on machines that don't have the run folder.
+                kept = backend.exchange(workspace and workspace.folder.read())[0]
+                task = trained_task(source, choices, backend, task.tokenizer, *kept)
+                model = Model(task, choices, model.name, model.folder)
+            result = RunResult(
+                path=path,
+                steps=standing.step,
+                best_step=standing.best_step,
+                loss=standing.loss,
+                tokens_per_second=standing.tokens / standing.seconds,
+                cut=cut,
+                synthetic=plan.synthetic,
+                devices=backend.world,
+                resumed_from=fitting.resumed_from,
+                vocabulary=vocabulary.carried,
+                skipped=splits.skipped,
+                predicts=bool(model.choices.metrics),
+                dev=replace(best, baseline=standing.before_training or best.baseline),
+                test=model.evaluate_rows(splits.test) if splits.test else None,
+            )
+            if workspace:
+                shown = model.mistakes(best)
+                report.write_run(workspace.path, description, result.summary(), shown)
+        if workspace:
+            workspace.finish(result.summary())
+    return result
+
+
+def _as_begun(
+    plan: Plan, identity: Identity, place: Workspace | None
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The defaults and the facts that a run had when it was stopped, if this resumes one."""
+    if not (place and place.holds_work and place.awaits(identity)):
+        return {}, None
+    record = place.record()
+    defaults = identity.earlier_defaults(record)
+    if record["tokenizer"] is None:
+        saved = place.folder.description()["settings"] if place.folder.exists() else {}
+        defaults["tokenizer"] = saved.get("tokenizer") or default_tokenizer_of_0_1(plan)
+    return defaults, place.saved_facts()
+
+
+def _with_defaults(plan: Plan, defaults: dict[str, Any]) -> Plan:
+    values = {**plan.choices.values, **defaults}
+    choices, rows = choose(plan.task, values), plan.rows
+    if choices.task_settings != plan.choices.task_settings:
+        rows = training_rows(choices.task, plan.splits, choices.task_settings)
+    return replace(plan, choices=choices, recipe=pick(TrainingSettings, values), rows=rows)
+
+
+def _with_facts(task: Task, facts: dict[str, Any]) -> Task:
+    """Facts decide how a task is built, and a later version may find others in the same rows."""
+    state = TaskState(task.state().weights, facts)
+    return type(task)(task.settings, task.backbone, task.tokenizer, task.decoder, state)
+
+
+def _refuse_overwriting_a_source(out: Path, backbone: Source, tokenizer: str | None) -> None:
+    """The run would delete what it needs in order to resume."""
+    folders = {"backbone": backbone.folder, "tokenizer": tokenizer}
+    for role, folder in folders.items():
+        if folder and user_path(folder).resolve() == user_path(out).resolve():
+            raise NlpkitError(f"--out is the {role}'s own folder. Choose another.")
+
+
+def _examples(plan: Plan, model: Model) -> tuple[Sequence[Example] | Corpus, int]:
+    """What to train on, and how many of them were cut. What looks wrong is logged."""
+    task, splits = model.task, plan.splits
+    # Dev and test rows that the model can't be scored on are refused before training.
+    dev_size, *_ = [model.count_questions(part) for part in (splits.dev, splits.test) if part]
+    examples = plan.rows if isinstance(plan.rows, Corpus) else task.encode(plan.rows)
+    cut = 0 if isinstance(examples, Corpus) else sum(example.cut for example in examples)
+    if not len(examples):
+        raise NlpkitError("The training rows hold nothing that this task can learn from.")
+    logger.info("Training %s on %d examples; dev has %d.", plan.task, len(examples), dev_size)
+    if cut:
+        logger.warning("%d of them are too long and were cut: see the length settings.", cut)
+    for finding in findings(type(task), splits.train, task.tokenizer):
+        logger.warning("%s", finding)
+    return examples, cut

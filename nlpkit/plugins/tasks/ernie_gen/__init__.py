@@ -1,0 +1,1 @@
+"""The `ernie-gen` task."""

@@ -1,0 +1,1 @@
+"""The `pegasus` task."""

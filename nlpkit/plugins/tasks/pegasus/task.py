@@ -1,0 +1,168 @@
+"""Summaries and titles (Zhang et al., 2020), on any backbone that can write from a source."""
+
+import copy
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from nlpkit.core.backbone import Checkpoint
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.settings import Settings
+from nlpkit.core.task import Column, Example, Row, TaskState
+from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.helpers.text import IDEOGRAPH
+from nlpkit.plugins.tasks.generation.published import CONTINUES, TRANSLATES, published_generator
+from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask, joined
+from nlpkit.plugins.tasks.pegasus import demo
+
+_USUAL_LONGEST_OUTPUT = 128
+_T5_INSTRUCTION = re.compile(r"\s*(summarize|translate (\w+ )*to \w+):", re.IGNORECASE)
+_CUT = "Texts longer than {} tokens are read only that far."
+
+
+class PegasusSettings(GeneratingSettings):
+    max_source_length: PositiveInt | None = Field(
+        None, description="Tokens kept from a source's start. Default: as many as fit"
+    )
+    max_target_length: PositiveInt | None = Field(
+        None,
+        description="The most tokens in a summary. Default: a published model's own, or half as "
+        "many again as 99% of the training summaries have",
+    )
+    prefix: str | None = Field(
+        None, description="Text put before every source. Default: the model's own, such as T5's"
+    )
+
+
+class Pegasus(GeneratingTask):
+    Settings = PegasusSettings
+    columns = (
+        Column(
+            "content",
+            ("source", "text", "article", "document", "input", "src", "正文", "内容", "原文"),
+            takes=(str, int, list),
+        ),
+        Column(
+            "title",
+            ("summary", "target", "highlights", "headline", "output", "tgt", "标题", "摘要"),
+            takes=(str, int, list),
+        ),
+    )
+    metrics = ("rouge", "bleu")
+    decoder_name = "beam"
+    baseline_name = "the source's start"
+
+    @classmethod
+    def demo(cls) -> list[Row]:
+        return demo.rows()
+
+    @classmethod
+    def default_tokenizer(cls, family: str) -> str:
+        """A backbone that already writes does so best in its own tokens."""
+        return "lossless" if family == "encoder" else "pretrained"
+
+    @classmethod
+    def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
+        return published_generator(checkpoint, folder, TRANSLATES + CONTINUES)
+
+    @classmethod
+    def check(cls, row: Row) -> None:
+        if not _references(row[1]):
+            raise NlpkitError("the title is empty")
+
+    @classmethod
+    def looks_swapped(cls, rows: Sequence[Row]) -> bool:
+        return sum(len(_references(b)[0]) > len(joined(a)) for a, b in rows) > 0.8 * len(rows)
+
+    @classmethod
+    def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
+        titles = [title for row in rows for title in _references(row[1])]
+        lengths = sorted(map(len, tokenizer.encode(titles)))
+        return ({} if settings.prefix is None else {"prefix": settings.prefix}) | {
+            "longest_output": lengths[len(lengths) * 99 // 100] * 3 // 2 + 2,
+            "usual_characters": int(median(map(len, titles))),
+        }
+
+    @property
+    def longest_output(self) -> int:
+        usual = self.facts.get("longest_output", _USUAL_LONGEST_OUTPUT)
+        return int(self.settings.max_target_length or usual)
+
+    def cut(self, source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
+        limits = self.settings.max_source_length, self.settings.max_target_length
+        return super().cut(source[: limits[0]], target[: limits[1]])
+
+    def encode(self, rows: Sequence[Row]) -> list[Example]:
+        pairs = [(self._source(row), title) for row in rows for title in _references(row[1])]
+        return super().encode(pairs)
+
+    def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
+        texts = list(map(self._source, inputs))
+        instructions = list(map(self._instruction, texts))
+        outputs: dict[str, Any] = {}
+        for instruction in dict.fromkeys(instructions):
+            part = [t for t, own in zip(texts, instructions, strict=True) if own == instruction]
+            task = self if instruction is None else self._following(instruction)
+            outputs.update(zip(part, task.write(part, batch_size, _CUT), strict=True))
+        return [outputs[text] for text in texts]
+
+    def _instruction(self, text: str) -> str | None:
+        """Which of a published model's other tasks the text asks for. None is a summary."""
+        others, text = self.facts.get("instructions"), text.lower()
+        if not others or text.startswith(self.facts["prefix"].strip().lower()):
+            return None
+        return str(max(filter(text.startswith, others), key=len))
+
+    def _following(self, instruction: str) -> "Pegasus":
+        """This task with another instruction's settings, wherever the user has kept a summary's.
+
+        Held to a summary's least length, T5 would pad a translation with inventions.
+        """
+        summary, other = self._saved.settings, self.facts["instructions"][instruction]
+
+        def changed(settings: Settings) -> Any:
+            update = {
+                key: other.get(key, field.default)
+                for key, field in type(settings).model_fields.items()
+                if key in summary and getattr(settings, key) == summary[key]
+            }
+            return settings.model_copy(update=update)
+
+        task = copy.copy(self)
+        task.settings = changed(self.settings)
+        task.decoder = type(self.decoder)(changed(self.decoder.settings))
+        return task
+
+    def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
+        references = [_references(title) for _, title in rows]
+        return [row[:1] for row in rows], [r if r[1:] else r[0] for r in references]
+
+    def baseline(self, inputs: Sequence[Row]) -> list[Any]:
+        texts = [joined(text) for (text,) in inputs]
+        usual = self.facts.get("usual_characters")
+        return [text[: usual or (30 if IDEOGRAPH.search(text) else 200)] for text in texts]
+
+    @property
+    def prefix(self) -> str:
+        given = self.settings.prefix
+        return str(self.facts.get("prefix", "") if given is None else given)
+
+    def _source(self, row: Row) -> str:
+        return "".join(self.source_text(row))
+
+    def source_text(self, row: Row) -> tuple[str, str]:
+        prefix, text = super().source_text(row)
+        if prefix and self.facts.get("published") and self.settings.prefix is None:
+            if _T5_INSTRUCTION.match(text):
+                return "", text.lstrip()
+            self.warn_once(f"{prefix!r} is put before each text. To stop that, add --set prefix=")
+        return (prefix, text) if text.strip() else ("", "")
+
+
+def _references(cell: str | tuple[str, ...]) -> list[str]:
+    titles = map(joined, [cell] if isinstance(cell, str) else cell)
+    return [title for title in titles if title.strip()]

@@ -1,0 +1,1 @@
+"""The `unilm-sms` task."""
