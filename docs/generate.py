@@ -105,7 +105,7 @@ def pairings():
     ]
     header = ["Task", *(f"{family}: {', '.join(names)}" for family, names in families.items())]
     return (
-        "# Pairings\n\nHow each task runs on each family of [backbones](models.md). "
+        "# Pairings\n\nHow each task runs on each family of [backbones](../guide/models.md). "
         "The tests train every cell on both\nbackends, on tiny models. "
         "A refusal comes before any weights are loaded.\n\n"
     ) + table(header, rows)
@@ -131,14 +131,18 @@ def columns():
         for n, column in enumerate(task.columns)
     ]
     return (
-        "# Column names\n\nThe headers by which each task [finds its columns](data.md#columns).\n\n"
+        "# Column names\n\n"
+        "The headers by which each task [finds its columns](../guide/data.md#columns).\n\n"
         + table(["Task", "Column", "Also"], rows)
     )
 
 
 def pages():
     return {
-        f"{page.__name__}.md": NOTICE + page() for page in (settings, pairings, commands, columns)
+        "commands.md": NOTICE + commands(),
+        "reference/settings.md": NOTICE + settings(),
+        "reference/columns.md": NOTICE + columns(),
+        "reference/pairings.md": NOTICE + pairings(),
     }
 
 

@@ -13,7 +13,7 @@ from support import demo_rows, invoke, tiny_for
 from nlpkit.core.registry import registry
 
 ROOT = Path(__file__).parent.parent
-PAGES = [*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("README*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(?:<!-- (\S+) -->\n)?```(sh|python)\n(.*?)```", re.DOTALL)
 
 
