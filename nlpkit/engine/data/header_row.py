@@ -1,7 +1,7 @@
-"""Tell what stands above a table's data: a title, a header, both or neither.
+"""Find the title and the header above a table's data, if it has them.
 
-A row is the header only if it has known names, or if the user says so. Any other first row is
-data, unless it looks like a header. Then the user is asked.
+A row is the header only if it has known column names, or if the user says so. Any other first row
+is data, unless it looks like a header. Then the user is asked.
 """
 
 import logging
@@ -22,7 +22,9 @@ _CHINESE_NAME = re.compile(r"\w{0,12}(内容|文本|标题|正文|摘要|评论|
 _SENTENCE = re.compile(r".*[。？！.?!]|(?!\w+\Z).{31,}", re.DOTALL | re.ASCII)
 _NO_VALUE = re.compile(r"n/?a|nan|null|none|-?inf|#.*|-*", re.IGNORECASE)
 _REMARK = re.compile(r"# |sep=")
+_HEADER_WORDS = COMMON_NAMES | {"input", "output", "句子1", "句子2"}
 _MOST_TITLE_ROWS, _MOST_WIDE_TITLE_ROWS = 10, 3
+_LEAST_ROWS_TO_TELL = 8
 
 Rows = Sequence[list[str]]
 
@@ -30,16 +32,16 @@ Rows = Sequence[list[str]]
 @dataclass(frozen=True)
 class Heading:
     end: int = 0
-    """The place of its last row."""
+    """The number of the last line or row above the data."""
     header: list[str] | None = None
 
 
 def find_heading(
     table: Table, numbered: Sequence[tuple[int, list[str]]], known: Collection[str], asked: set[str]
 ) -> Heading:
-    """From a table's first rows that aren't blank, each with its place.
+    """Find the heading among `numbered`, the table's first non-blank rows with their numbers.
 
-    `known` has the task's names, and `asked` those that the user gave to --columns.
+    `known` holds the task's column names, and `asked` the names that the user gave to --columns.
     """
     places = [place for place, _ in numbered]
     rows = [[cell.strip() for cell in row] for _, row in numbered]
@@ -77,7 +79,7 @@ def find_heading(
 
 
 def _count_titles(rows: Rows) -> int:
-    """How many rows at the top fill one cell on the left, above a row that fills several."""
+    """Count the top rows that fill only a cell on the left, above a row that fills several."""
     wide = next((n for n, row in enumerate(rows[:_MOST_TITLE_ROWS]) if _filled(row) > 1), 0)
     left = next((n for n, cell in enumerate(rows[wide]) if cell), 0)
     texts = ["".join(row[: left + 1]) for row in rows[:wide]]
@@ -115,18 +117,23 @@ def _has_known_names(row: list[str], below: Rows, known: Collection[str]) -> boo
         return role(name) == "text" or (name in known and name != "no")
     if any(_SENTENCE.fullmatch(cell) or NUMBER.fullmatch(cell) for cell in row):
         return False
-    # A single known word, such as "query" or "no", may be a label. Above texts or numbers it isn't.
     if name in known and role(name) in ("id", "label") and name != "no":
         return True
-    longest = max(columns, key=lambda cells: len("".join(cells)))
+    # One known word, such as "query", may be a label, so the rows below must show that it isn't.
+    named = [(cell, cells) for cell, cells in zip(row, columns, strict=True) if cell]
+    if any(_holds_numbers(cells) and not _NO_VALUE.fullmatch(cell) for cell, cells in named):
+        return True
+    is_english_above_chinese = all(cell.isascii() and _holds_chinese(cs) for cell, cs in named)
+    if is_english_above_chinese and len(below) >= _LEAST_ROWS_TO_TELL:
+        return True
     cells = columns[place]
-    is_long = 2 * len("".join(cells)) > len("".join(longest))
+    is_long = 2 * len("".join(cells)) > max(len("".join(other)) for other in columns)
     may_be_labels = place > 0 and (_holds_labels(cells) or all(map(_LATIN_NAME.fullmatch, cells)))
-    return _holds_numbers(cells) or (is_long and not may_be_labels)
+    return is_long and not may_be_labels
 
 
 def _could_be_header(row: list[str], below: Rows, known: Collection[str]) -> bool:
-    """Whether a row is unlike the rows below it in a way that a header is."""
+    """Whether the row differs from the rows below it as a header would."""
     is_known = [_is_known(cell, known) for cell in row if cell]
     if below and all(other == row for other in below):
         return False
@@ -144,29 +151,25 @@ def _could_be_header(row: list[str], below: Rows, known: Collection[str]) -> boo
         if _NO_VALUE.fullmatch(name) and (n or name):  # pandas leaves row numbers unnamed
             continue
         # A label that never recurs is no surprise where other labels are as rare.
-        is_lone = _holds_labels(cells) and not (has_sentence and 1 in Counter(cells).values())
-        if _holds_numbers(cells) or (name and is_lone):
+        singles = list(Counter(cells).values()).count(1)
+        is_expected = (has_sentence and singles) or 20 * singles >= len(cells)
+        if _holds_numbers(cells) or (name and _holds_labels(cells) and not is_expected):
             return True
-    if all(map(str.isascii, row)) and len(row) > 1:
-        return all(any(map(IDEOGRAPH.search, other)) for other in below) or _named_alone(row, below)
-    return _named_alone(row, below)
+    if len(row) > 1 and "".join(row).isascii() and _holds_chinese(list(map("".join, below))):
+        return True
+    return _looks_like_names(row) and 10 * sum(map(_looks_like_names, below)) <= len(below)
 
 
-def _named_alone(row: list[str], below: Rows) -> bool:
-    """Whether every cell is shaped like a column's name, as few rows below are."""
-
-    def is_names(cells: list[str]) -> bool:
-        return all(_LATIN_NAME.fullmatch(c) or _CHINESE_NAME.fullmatch(c) for c in cells if c)
-
-    return is_names(row) and 10 * sum(map(is_names, below)) <= len(below)
+def _looks_like_names(row: list[str]) -> bool:
+    return all(_LATIN_NAME.fullmatch(cell) or _CHINESE_NAME.fullmatch(cell) for cell in row if cell)
 
 
 def _is_known(cell: str, known: Collection[str]) -> bool:
-    return key(cell) in known or key(cell) in COMMON_NAMES
+    return key(cell) in known or key(cell) in _HEADER_WORDS
 
 
 def _columns(row: list[str], below: Rows) -> list[list[str]]:
-    """The filled cells below each cell of the row. Joined files repeat their header."""
+    """The filled cells below each cell of the row, without the copies that joined files have."""
     others = [other for other in below if other != row or len(row) == 1]
     return [[other[n] for other in others if other[n:] and other[n]] for n in range(len(row))]
 
@@ -176,12 +179,16 @@ def _holds_numbers(cells: Sequence[str]) -> bool:
     return bool(values) and all(map(NUMBER.fullmatch, values))
 
 
+def _holds_chinese(cells: Sequence[str]) -> bool:
+    return bool(cells) and all(map(IDEOGRAPH.search, cells))
+
+
 def _holds_labels(cells: Sequence[str]) -> bool:
     return len(cells) > 3 and 2 * len(set(cells)) <= len(cells)
 
 
 def _recurs(row: list[str], below: Rows) -> bool:
-    """A label recurs in its column, and a name doesn't."""
+    """Whether a cell of the row appears again in its column, as a label does and a name doesn't."""
     return any(name in cells for name, cells in zip(row, _columns(row, below), strict=True))
 
 

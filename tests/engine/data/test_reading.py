@@ -109,10 +109,21 @@ def test_a_carriage_return_ends_a_line_only_where_nothing_else_does(name, conten
         [("hello", "review"), ("it broke in a day", "spam"), ("works well", "review")],
         [("怎么查订单编号", "查询"), ("早上好", "闲聊"), ("再见啦", "告别")],
         [("It was dull.", "bored"), *[(f"Fine {n}.", "calm") for n in range(8)], ("Oh!", "shock")],
+        [("河口的泥沙", "理学"), *LABELLED, ("先秦的名家", "哲学")],
     ],
 )
 def test_a_headerless_first_row_is_data(rows, tmp_path):
     assert rows_of(save(tmp_path / "a.tsv", rows), "classify") == rows
+
+
+@pytest.mark.parametrize("header", [("utterance", "intent"), ("input", "output")])
+def test_english_names_above_chinese_rows_are_the_header_if_one_is_known(header, tmp_path):
+    assert rows_of(save(tmp_path / "a.tsv", [header, *LABELLED]), "classify", "1,2") == LABELLED
+
+
+def test_a_known_name_and_words_above_numbers_are_the_header(tmp_path):
+    rows = [("text", "count", "price", "paid", "code"), ("你好", 12, 2.5, True, "007")]
+    assert texts_of(save_sheets(tmp_path / "a.xlsx", one=rows)) == ["你好"]
 
 
 @pytest.mark.parametrize("first", ["物流问题", "发货时间", "售后评分"])
