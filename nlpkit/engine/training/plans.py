@@ -10,7 +10,7 @@ from typing import Any
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.core.task import Row, Task
-from nlpkit.engine.data.corpus import Corpus
+from nlpkit.engine.data.row_store import RowStore
 from nlpkit.engine.data.splits import Splits, read_splits
 from nlpkit.engine.models.sources import Source
 from nlpkit.engine.settings import (
@@ -82,9 +82,9 @@ def make_plan(task: str, given: Mapping[str, Any]) -> Plan:
 
 def training_rows(kind: type[Task], splits: Splits, settings: Any) -> Sequence[Row]:
     """The rows to train on, with documents cut up and the task's own rows added."""
-    if isinstance(splits.train, Corpus):
+    if isinstance(splits.train, RowStore):
         documents = iter(splits.train)
         groups = iter(lambda: list(islice(documents, _DOCUMENTS_AT_ONCE)), [])
-        return Corpus(row for group in groups for row in kind.expand(group, settings))
+        return RowStore(row for group in groups for row in kind.expand(group, settings))
     rows = kind.expand(list(splits.train), settings)
     return rows + kind.augment(list(rows), settings)

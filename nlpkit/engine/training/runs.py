@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Example, Task, TaskState
+from nlpkit.core.task import Example, Row, Task, TaskState
 from nlpkit.engine import processes
 from nlpkit.engine.data.columns import ColumnChoice
-from nlpkit.engine.data.corpus import Corpus
 from nlpkit.engine.data.readers import Data, iterate_rows
+from nlpkit.engine.data.row_store import RowStore
 from nlpkit.engine.evaluation import report
 from nlpkit.engine.evaluation.results import Evaluation
 from nlpkit.engine.files import user_path
@@ -209,13 +209,13 @@ def _refuse_overwriting_a_source(out: Path, backbone: Source, tokenizer: str | N
             raise NlpkitError(f"--out is the {role}'s own folder. Choose another.")
 
 
-def _examples(plan: Plan, model: Model) -> tuple[Sequence[Example] | Corpus, int]:
+def _examples(plan: Plan, model: Model) -> tuple[Sequence[Example] | RowStore[Row], int]:
     """What to train on, and how many of them were cut. What looks wrong is logged."""
     task, splits = model.task, plan.splits
     # Dev and test rows that the model can't be scored on are refused before training.
     dev_size, *_ = [model.count_questions(part) for part in (splits.dev, splits.test) if part]
-    examples = plan.rows if isinstance(plan.rows, Corpus) else task.encode(plan.rows)
-    cut = 0 if isinstance(examples, Corpus) else sum(example.cut for example in examples)
+    examples = plan.rows if isinstance(plan.rows, RowStore) else task.encode(plan.rows)
+    cut = 0 if isinstance(examples, RowStore) else sum(example.cut for example in examples)
     if not len(examples):
         raise NlpkitError("The training rows hold nothing that this task can learn from.")
     logger.info("Training %s on %d examples; dev has %d.", plan.task, len(examples), dev_size)

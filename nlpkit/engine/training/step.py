@@ -10,9 +10,9 @@ import numpy as np
 
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Example, Task
+from nlpkit.core.task import Example, Row, Task
 from nlpkit.core.tokens import Array
-from nlpkit.engine.data.corpus import Corpus
+from nlpkit.engine.data.row_store import RowStore
 from nlpkit.engine.settings import TrainingSettings
 
 logger = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def named_parameters(task: Task) -> dict[str, Tensor]:
 
 class Trainer:
     def __init__(
-        self, task: Task, examples: Sequence[Example] | Corpus, settings: TrainingSettings
+        self, task: Task, examples: Sequence[Example] | RowStore[Row], settings: TrainingSettings
     ) -> None:
         self.task = task
         self._examples = examples
@@ -69,7 +69,7 @@ class Trainer:
             ],
             settings.clip,
         )
-        is_corpus = isinstance(examples, Corpus)
+        is_corpus = isinstance(examples, RowStore)
         self._sizes = np.zeros(len(examples), np.int8) if is_corpus else _sizes(examples)
         self._per_epoch = math.ceil(len(examples) / settings.batch_size)
         self.steps = settings.max_steps or settings.epochs * self._per_epoch
@@ -110,7 +110,7 @@ class Trainer:
         if self._epoch[0] != epoch:
             self._epoch = epoch, batches(self._sizes, settings.batch_size, settings.seed, epoch)
         numbers = self._epoch[1][index].tolist()
-        if isinstance(examples, Corpus):
+        if isinstance(examples, RowStore):
             batch = self.task.encode([examples[n] for n in numbers])
         else:
             batch = [examples[n] for n in numbers]

@@ -6,25 +6,23 @@ import warnings
 import zipfile
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import Any, TypeAlias
+from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.data.corpus import Corpus
+from nlpkit.engine.data.cells import ShownValue
 from nlpkit.engine.data.formats import limits
 from nlpkit.engine.data.formats.data_file import DataFile
 from nlpkit.engine.data.formats.sheets import CREATOR
-
-Cell: TypeAlias = tuple[int, str, float | None]
-"""A column's number, the text that the cell shows, and its value if that is a number or truth."""
+from nlpkit.engine.data.row_store import RowStore
 
 _ROWS_AT_ONCE = 1024
 _ESCAPES = re.compile("(?:_x[0-9A-F]{4}_)+")
 
 
-def read_workbook(file: DataFile) -> tuple[Corpus, bool]:
-    """Each row's number and filled cells, and whether the workbook is as nlpkit wrote it.
+def read_workbook(file: DataFile) -> tuple[RowStore[tuple[int, dict[int, str]]], bool]:
+    """Read the chosen sheet, or the only filled one, and say whether nlpkit wrote the workbook.
 
-    The rows are those of the chosen sheet, or of the only one that has any.
+    Each row is its number, and its filled cells by their column's number.
     """
     import openpyxl  # slow to import
 
@@ -41,7 +39,7 @@ def read_workbook(file: DataFile) -> tuple[Corpus, bool]:
             sheet = _chosen_sheet(file, book)
             rows = _filled(_with_results(file, sheet), keeps_blank=is_ours) if sheet else ()
             # Parsing a workbook is slow, so its rows are stored.
-            return Corpus(rows), is_ours
+            return RowStore(rows), is_ours
         except (zipfile.BadZipFile, LookupError, ValueError, SyntaxError, TypeError) as error:
             raise NlpkitError(f"Can't read {file.name} as an Excel workbook: {error}.") from error
 
@@ -83,7 +81,7 @@ def _with_results(file: DataFile, sheet: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _results(file: DataFile, title: str) -> Generator[tuple[int, Any, tuple[Any, ...]], None, None]:
-    """Each row, and the values that stand for a result that was never computed."""
+    """Yield each row's number, its results, and the values that mean "never computed"."""
     import openpyxl  # slow to import
 
     with file.bytes() as raw:
@@ -95,17 +93,20 @@ def _results(file: DataFile, title: str) -> Generator[tuple[int, Any, tuple[Any,
 
 def _filled(
     rows: Iterator[tuple[int, Any]], keeps_blank: bool = False
-) -> Iterator[tuple[int, list[Cell]]]:
+) -> Iterator[tuple[int, dict[int, str]]]:
     for n, row in rows:
-        texts = ((cell, _shown(cell)) for cell in row if cell.value is not None)
-        cells = [(cell.column, text, _number(cell.value, text)) for cell, text in texts if text]
-        if keeps_blank or any(text.strip() for _, text, _ in cells):
+        cells = {cell.column: _cell_text(cell) for cell in row if cell.value not in (None, "")}
+        if keeps_blank or any(map(str.strip, cells.values())):
             yield n, cells
 
 
-def _number(value: Any, shown: str) -> float | None:
-    """A zero-padded number is a code, and stays text so that it keeps its zeros."""
-    return value if isinstance(value, int | float) and not re.match("-?0[0-9]", shown) else None
+def _cell_text(cell: Any) -> str:
+    """The text that Excel displays. A number keeps its value too, unless it is a code like 007."""
+    text = _shown(cell)
+    if isinstance(cell.value, int | float) and not re.match("-?0[0-9]", text):
+        text = ShownValue(text)
+        text.value = cell.value
+    return text
 
 
 def _shown(cell: Any) -> str:

@@ -7,13 +7,12 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import dropwhile, islice, zip_longest
 from typing import Any, TypeAlias
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.data.cells import ShownValue
 from nlpkit.engine.data.formats import limits
 from nlpkit.engine.data.formats.binary_tables import parquet_rows, read_workbook
 from nlpkit.engine.data.formats.data_file import DataFile
@@ -197,34 +196,16 @@ def _binary_table(file: DataFile) -> Table:
         raise NlpkitError(f"{file.name} is an old or encrypted workbook. Save it as .xlsx or CSV.")
     stored, is_ours = read_workbook(file)
     # Empty columns are left out, or one stray cell could add thousands to every row.
-    numbers = sorted({cell[0] for _, cells in stored for cell in cells})
+    numbers = sorted({number for _, cells in stored for number in cells})
 
     def rows() -> Numbered:
         last = 0
         for n, cells in stored:
             yield from ((blank, []) for blank in range(last + 1, n))
-            filled = {number: _workbook_cell(text, value) for number, text, value in cells}
-            yield (last := n), [filled.get(number, "") for number in numbers]
+            yield (last := n), [cells.get(number, "") for number in numbers]
 
-    format = "an Excel workbook"
-    return Table(
-        file.name,
-        rows,
-        format,
-        "row",
-        True,
-        numbers=numbers,
-        has_header=file.header,
-        is_ours=is_ours,
-    )
-
-
-def _workbook_cell(text: str, value: float | None) -> str:
-    if value is None:
-        return text
-    cell = ShownValue(text)
-    cell.value = value
-    return cell
+    table = Table(file.name, rows, "an Excel workbook", "row", delimited=True, numbers=numbers)
+    return replace(table, has_header=file.header, is_ours=is_ours)
 
 
 def _bare(line: str) -> str:
