@@ -1,7 +1,8 @@
 """The Backbone interface: an architecture and the names of its weights."""
 
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,26 +20,32 @@ ABILITIES = {
 }
 """What each family can do for a task."""
 
+_TASK_HEAD = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$")
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A config, spelled as Hugging Face does, and weights."""
+    """The contents of a model's config.json, and its weights under their stored names."""
 
     config: dict[str, Any]
     weights: dict[str, Array]
-    paddle: bool = False
-    """Whether the weights have PaddleNLP's names, and linear ones are [in, out]."""
+    transposed: bool = False
+    """Whether linear weights are stored as [in, out], and not as [out, in]."""
+
+    @property
+    def paddle(self) -> bool:
+        return self.transposed
 
 
 @dataclass(frozen=True)
 class Changes:
-    """What a run asks of a backbone."""
+    """How a run wants the backbone to differ from its checkpoint."""
 
     layers: int | None = None
     """Keep only the first layers."""
     dropout: float | None = None
     origins: Sequence[Sequence[int]] | None = None
-    """A new vocabulary, to move to with `carry_over`."""
+    """For each id of a new vocabulary, the old ids that it starts from. See `carry_over`."""
     lm_head: bool = True
     """Whether `logits` and a decoder are needed."""
     tasks: int = 0
@@ -46,12 +53,12 @@ class Changes:
     random_seed: int | None = None
     """If given, start from random weights."""
     trains: bool = True
-    """If not, the weights may share the checkpoint's memory."""
+    """If the backbone won't be trained, its weights may share the checkpoint's memory."""
 
 
 class Backbone(ABC):
-    """Tokens of level 0 are the source. An encoder-decoder gives those to its encoder and the rest
-    to its decoder, and a decoder reads them causally."""
+    """An architecture. Tokens of level 0 are the source: an encoder-decoder gives them to its
+    encoder and the other tokens to its decoder, and a decoder reads them causally."""
 
     family: str = "encoder"
     tokenizer_name: ClassVar[str] = "pretrained"
@@ -74,7 +81,7 @@ class Backbone(ABC):
 
     @classmethod
     def locate(cls, name: str) -> Path | None:
-        """The folder of a model that a bridge knows by name, and the Hugging Face Hub doesn't."""
+        """The folder of a model that a bridge knows by name, and that the hub doesn't have."""
         return None
 
     @classmethod
@@ -83,8 +90,13 @@ class Backbone(ABC):
         return True
 
     @classmethod
+    def upgrade_config(cls, config: dict[str, Any], path: Path, is_legacy: bool) -> dict[str, Any]:
+        """Respell the config that was read from `path`, which may be in an older format."""
+        return config
+
+    @classmethod
     def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
-        """A published model's config as its authors ran it. Raise NlpkitError if that can't be."""
+        """A published model's config as its authors ran it. Raise NlpkitError if it can't run."""
         return checkpoint.config
 
     @classmethod
@@ -112,16 +124,27 @@ class Backbone(ABC):
     def checkpoint(self) -> Checkpoint:
         """The current weights, in a form that the constructor reads."""
 
-    def export(self, head: str, paddle: bool) -> Checkpoint:
-        """For transformers or PaddleNLP. `head` is "", "lm", "classify" or "tag"."""
+    def export(
+        self,
+        head: str,
+        peer: str = "",
+        task_weights: Mapping[str, Array] | None = None,
+        paddle: bool = False,
+    ) -> Checkpoint:
+        """The model as the library `peer` stores it. `head` is "", "lm", "classify" or "tag"."""
         raise NlpkitError("This backbone can't be exported.")
+
+
+def task_head(config: dict[str, Any]) -> str | None:
+    """The model's architecture, if it has a head that was trained on labels."""
+    return next(filter(_TASK_HEAD.search, config.get("architectures") or []), None)
 
 
 def carry_over(table: Array, origins: Sequence[Sequence[int]]) -> Array:
     """A table for a new vocabulary, whose row i is the mean of the old rows `origins[i]`.
 
-    Tokens with the same origins get a little fixed noise, or the model couldn't tell them apart.
-    So does one that names a single row twice, to say that it is only like that token.
+    A token whose origins repeat an earlier token's gets a little fixed noise, so that the model
+    can tell the two apart. Origins `[i, i]` mean: copy row i and add noise.
     """
     rows = table[[old[0] for old in origins]]
     spread = 0.5 * float(table[:2000].std()) if table.ndim > 1 else 0.0

@@ -1,4 +1,4 @@
-"""The Decoder interface, and the Step that is all a decoder sees of a model."""
+"""The Decoder interface, and the Step that is all that a decoder sees of a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from nlpkit.core.tokens import Array
 
 
 class Step(ABC):
-    """Generation in progress. It begins with one row per source. Scores are float32 logits."""
+    """Generation in progress, which begins with one row per source. Scores are float32 logits."""
 
     backend: Backend
     sources: Sequence[Sequence[int]]
@@ -21,9 +21,9 @@ class Step(ABC):
     """A published model may have several tokens that end an output."""
     banned_ids: Sequence[int] = ()
     prompts: Sequence[Sequence[int]] = ()
-    """For each source, ids that come before its output, which repetition rules count too."""
+    """For each source, the ids before its output. The rules against repetition count them too."""
     takes_tensors = False
-    """Whether `advance` takes tokens that are still on the device, and `rewind` spans several."""
+    """Whether `advance` takes tokens on the device, and `rewind` can undo several advances."""
 
     @property
     def end_ids(self) -> list[int]:

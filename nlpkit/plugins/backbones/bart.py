@@ -1,17 +1,18 @@
 """BART, and PEGASUS: BART with pre-LN layers, sinusoids and no norm after the embeddings."""
 
 from dataclasses import replace
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveInt
 
-from nlpkit.core.backbone import Changes, Checkpoint
-from nlpkit.core.backend import Cache, Tensor
+from nlpkit.core.backbone import Changes
+from nlpkit.core.backend import Heads, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
-from nlpkit.plugins.backbones.transformer import Config, Design, EncoderDecoder, Find, Memory
-from nlpkit.plugins.backbones.weights import Weight, WeightTable, renamed
+from nlpkit.plugins.backbones.transformer import Config, Design, EncoderDecoder, Find
+from nlpkit.plugins.backbones.weights import Weight, WeightTable
 
 _PADDLENLP = (
     (r"^(\w+)\.embed_positions", r"\1.\1_embed_positions"),
@@ -60,15 +61,23 @@ class Bart(EncoderDecoder):
     config: BartConfig
     _first_position = 2
 
-    def _design(self) -> Design:
-        config = self.config
-        self.max_positions = config.max_position_embeddings
-        dropouts = config.dropout, config.attention_dropout, config.activation_dropout
-        return Design(config.d_model, config.activation_function, 1e-5, *dropouts)
+    @classmethod
+    def upgrade_config(cls, config: dict[str, Any], path: Path, is_legacy: bool) -> dict[str, Any]:
+        if "num_decoder_layers" in config:
+            config.setdefault("decoder_layers", config.pop("num_decoder_layers"))
+        if is_legacy and config["model_type"] == "pegasus":
+            return {"activation_function": "relu", "scale_embedding": True} | config
+        return config
 
-    def _weight_table(self, find: Find, changes: Changes) -> WeightTable:
+    def make_design(self) -> Design:
+        config = self.config
+        sizes = config.d_model, config.encoder_attention_heads, config.max_position_embeddings
+        dropouts = config.dropout, config.attention_dropout, config.activation_dropout
+        return Design(*sizes, config.activation_function, 1e-5, *dropouts)
+
+    def weight_table(self, find: Find, changes: Changes) -> WeightTable:
         config, width = self.config, self.width
-        table = self._word_tables(find, changes.lm_head)
+        table = self.word_tables(find, changes.lm_head)
         positions = config.max_position_embeddings + self._first_position
         for side in ("encoder", "decoder")[: 1 + changes.lm_head]:
             table.lookup(f"{side}.positions", f"{side}.embed_positions", positions, width)
@@ -95,42 +104,35 @@ class Bart(EncoderDecoder):
             table["head.output.bias"] = Weight((_BIAS,), (config.vocab_size,))
         return table
 
-    def _optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
+    def optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
         bias = find(_BIAS)
         bias = np.zeros(self.config.vocab_size) if bias is None else bias.ravel()
-        fits = "head.output.bias" in self._table and len(bias) == self.config.vocab_size
+        fits = "head.output.bias" in self.table and len(bias) == self.config.vocab_size
         return {"head.output.bias": bias.astype(np.float32)} if fits else {}
 
-    def _side(
-        self,
-        side: str,
-        tokens: Tokens,
-        cache: Cache | None = None,
-        wanted: Array | None = None,
-        memory: Memory | None = None,
-    ) -> Tensor:
+    def embed(self, tokens: Tokens, side: str) -> Tensor:
         config = self.config
-        states = self._words(side, tokens.ids) * (self.width**0.5 if config.scale_embedding else 1)
-        states = states + self._lookup(f"{side}.positions", tokens.positions + self._first_position)
+        states = self.words(side, tokens.ids) * (self.width**0.5 if config.scale_embedding else 1)
+        states = states + self.lookup(f"{side}.positions", tokens.positions + self._first_position)
         if not self.design.pre_norm:
-            states = self._norm(f"{side}.embedding_norm", states)
-        layers = getattr(config, f"{side}_layers")
-        heads = self._heads(getattr(config, f"{side}_attention_heads"))
-        states = self._dropout(states)
-        return self._stack(f"{side}.", layers, heads, states, tokens, cache, wanted, memory)
+            states = self.norm(f"{side}.embedding_norm", states)
+        return self.backend.dropout(states, self.dropout)
 
-    def export(self, head: str, paddle: bool) -> Checkpoint:
+    def heads(self, side: str) -> Heads:
+        return self.even_heads(getattr(self.config, f"{side}_attention_heads"))
+
+    def exported_as(self, head: str, peer: str) -> tuple[str, dict[str, Any]]:
         name = self.config.model_type
         if head != "lm":
             raise NlpkitError(f"Outside nlpkit, {name}'s encoder doesn't run without its decoder.")
-        checkpoint = self._with_word_tables(self._checkpoint(paddle))
-        weights = {}
-        for key, value in checkpoint.weights.items():
-            body = "" if key in (_BIAS, "lm_head.weight") else f"{name}." if paddle else "model."
-            weights[body + (renamed(key, _PADDLENLP) if paddle else key)] = value
-        weights[_BIAS] = weights[_BIAS][None]
-        changed = {"architectures": [f"{name.title()}ForConditionalGeneration"]}
-        return Checkpoint(checkpoint.config | changed, weights, paddle)
+        return f"{name}." if peer == "paddlenlp" else "model.", {
+            "architectures": [f"{name.title()}ForConditionalGeneration"],
+            "tie_word_embeddings": self.is_tied,
+        }
+
+    def exported_weights(self, head: str, transposed: bool) -> dict[str, Array]:
+        weights = super().exported_weights(head, transposed)
+        return weights | {_BIAS: weights[_BIAS][None]}
 
 
 class PegasusConfig(BartConfig):
@@ -143,16 +145,16 @@ class Pegasus(Bart):
     constant_weights = frozenset({"encoder.positions.weight", "decoder.positions.weight"})
     _first_position = 0
 
-    def _design(self) -> Design:
-        return replace(super()._design(), pre_norm=True)
+    def make_design(self) -> Design:
+        return replace(super().make_design(), pre_norm=True)
 
-    def _optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
+    def optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
         angles = np.arange(self.max_positions)[:, None] / 10000 ** (
             np.arange(0, self.width, 2) / self.width
         )
         sinusoids = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
-        return super()._optional_weights(find, rng) | {
+        return super().optional_weights(find, rng) | {
             ours: sinusoids
-            for ours in self.constant_weights & self._table.keys()
-            if find(self._table[ours].names[0]) is None
+            for ours in self.constant_weights & self.table.keys()
+            if find(self.table[ours].names[0]) is None
         }

@@ -1,17 +1,18 @@
 """The post-LN Transformer encoder of BERT, ERNIE, RoBERTa, XLM-R and ELECTRA."""
 
 import logging
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import PositiveInt
 
-from nlpkit.core.backbone import Changes, Checkpoint
-from nlpkit.core.backend import Cache, Tensor
+from nlpkit.core.backbone import Changes, Checkpoint, task_head
+from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.backbones.transformer import Config, Design, Find, Transformer
-from nlpkit.plugins.backbones.weights import Weight, WeightTable, renamed
+from nlpkit.plugins.backbones.weights import Weight, WeightTable
 
 logger = logging.getLogger(__name__)
 
@@ -114,31 +115,45 @@ class Encoder(Transformer):
     config: EncoderConfig
 
     @classmethod
+    def upgrade_config(cls, config: dict[str, Any], path: Path, is_legacy: bool) -> dict[str, Any]:
+        if not config["model_type"]:  # The original BERT and ERNIE configs name no type.
+            if not config.keys() >= {"hidden_size", "num_hidden_layers", "num_attention_heads"}:
+                raise NlpkitError(f'{path} needs a "model_type", such as "bert".')
+            is_ernie = path.name.startswith("ernie") or "task_type_vocab_size" in config
+            config["model_type"] = "ernie" if is_ernie else "bert"
+        # The Chinese RoBERTas are BERT, and count positions from 0. Since 2.5.2, PaddleNLP counts
+        # them as RoBERTa does, so a head that it trained and saved with a config.json needs that.
+        is_chinese = config["model_type"] == "roberta" and path.with_name("vocab.txt").exists()
+        if is_legacy and is_chinese and not (path.name == "config.json" and task_head(config)):
+            config["model_type"] = "bert"
+        if config.get("architectures") == ["ErnieForGeneration"]:
+            config.setdefault("layer_norm_eps", 1e-5)
+        return config
+
+    @classmethod
     def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         """Many Chinese RoBERTas are BERT in all but `model_type`, and count positions from 0."""
         config = super().published_config(checkpoint)
         names = [*checkpoint.weights, *(config.get("architectures") or [])]
         is_bert = any(name.startswith(("bert.", "Bert")) for name in names)
         is_bert &= not any(name.startswith("roberta.") for name in names)
-        return (
-            config | {"model_type": "bert"}
-            if is_bert and config["model_type"] == "roberta"
-            else config
-        )
+        is_mislabelled = is_bert and config["model_type"] == "roberta"
+        return config | {"model_type": "bert"} if is_mislabelled else config
 
-    def _design(self) -> Design:
+    def make_design(self) -> Design:
         config = self.config
-        self.max_positions = config.max_position_embeddings - config.first_position
-        self.segment_count = config.type_vocab_size
         return Design(
             config.hidden_size,
+            config.num_attention_heads,
+            config.max_position_embeddings - config.first_position,
             config.hidden_act,
             config.layer_norm_eps,
             config.hidden_dropout_prob,
             config.attention_probs_dropout_prob,
+            segment_count=config.type_vocab_size,
         )
 
-    def _weight_table(self, find: Find, changes: Changes) -> WeightTable:
+    def weight_table(self, find: Find, changes: Changes) -> WeightTable:
         config, table = self.config, WeightTable()
         self._choose_task_embeddings(find, changes.tasks)
         width, inner = config.hidden_size, config.intermediate_size
@@ -167,7 +182,7 @@ class Encoder(Transformer):
             transform, norm, output, bias_owner = _HEADS[config.family]
             table.linear("head.transform", [transform], embedding, width)
             table.norm("head.norm", norm, embedding)
-            if self._is_untied(find, f"{output}.weight", table["words.weight"].names[0]):
+            if self.is_untied(find, f"{output}.weight", table["words.weight"].names[0]):
                 config.tie_word_embeddings = False
             if not config.tie_word_embeddings:
                 table.lookup("head.output", output, config.vocab_size, embedding)
@@ -185,14 +200,14 @@ class Encoder(Transformer):
             config.use_task_id, config.task_type_vocab_size = True, wanted
             config.model_type = "ernie" if config.model_type == "bert" else config.model_type
 
-    def _optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
+    def optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
         weights = {}
-        head = {ours: weight for ours, weight in self._table.items() if ours.startswith("head.")}
+        head = {ours: weight for ours, weight in self.table.items() if ours.startswith("head.")}
         if head and all(find(weight.names[0]) is None for weight in head.values()):
-            if find(self._table["words.weight"].names[0]) is not None:  # else all are new
+            if find(self.table["words.weight"].names[0]) is not None:  # else all are new
                 logger.info("The backbone has no language-model head, so a new one is trained.")
             weights = {ours: weight.fresh(ours, rng) for ours, weight in head.items()}
-        tasks = self._table.get("tasks.weight")
+        tasks = self.table.get("tasks.weight")
         if tasks and tasks.shape[0] > self._stored_tasks:
             # A new task starts as the first does, so that the model's outputs don't change.
             old = find(f"{_TASKS}.weight") if self._stored_tasks else None
@@ -201,47 +216,39 @@ class Encoder(Transformer):
             weights["tasks.weight"] = old[rows * (rows < len(old))].astype(np.float32)
         return weights
 
-    def forward(
-        self, tokens: Tokens, cache: Cache | None = None, wanted: Array | None = None
-    ) -> Tensor:
+    def embed(self, tokens: Tokens, side: str) -> Tensor:
         config = self.config
-        states = self._lookup("words", tokens.ids) + self._lookup("segments", tokens.segments)
-        states = states + self._lookup("positions", tokens.positions + config.first_position)
+        states = self.lookup("words", tokens.ids) + self.lookup("segments", tokens.segments)
+        states = states + self.lookup("positions", tokens.positions + config.first_position)
         if config.use_task_id:
-            states = states + self._lookup("tasks", tokens.tasks)
-        states = self._dropout(self._norm("embedding_norm", states))
+            states = states + self.lookup("tasks", tokens.tasks)
+        states = self.backend.dropout(self.norm("embedding_norm", states), self.dropout)
         if "embedding_projection.weight" in self.parameters:
-            states = self.backend.float32(self._linear("embedding_projection", states))
-        heads = self._heads(config.num_attention_heads)
-        return self._stack("", config.num_hidden_layers, heads, states, tokens, cache, wanted)
+            states = self.backend.float32(self.linear("embedding_projection", states))
+        return states
 
     def logits(self, states: Tensor) -> Tensor:
-        activation = self._activation if self.config.family == "bert" else "gelu"
-        states = self._norm("head.norm", self._linear("head.transform", states, activation))
+        activation = self.activation if self.config.family == "bert" else "gelu"
+        states = self.norm("head.norm", self.linear("head.transform", states, activation))
         return super().logits(states)
 
-    def export(self, head: str, paddle: bool) -> Checkpoint:
+    def exported_as(self, head: str, peer: str) -> tuple[str, dict[str, Any]]:
         config = self.config
-        if paddle and config.family != "bert":
+        if peer == "paddlenlp" and config.family != "bert":
             raise NlpkitError("Of the encoders, PaddleNLP takes BERT and ERNIE from nlpkit.")
         if config.use_task_id and config.model_type != "ernie":
             raise NlpkitError(f"{config.model_type} has no task embeddings outside nlpkit.")
-        checkpoint = self._checkpoint(paddle)
-        weights = {}
-        body = {"xlm-roberta": "roberta"}.get(config.model_type, config.model_type)
-        for name, value in checkpoint.weights.items():
-            in_body = name.startswith(("embeddings", "encoder"))
-            name = renamed(name, _PADDLENLP) if paddle else name
-            if in_body or head == "lm":
-                weights[f"{body}.{name}" if head and in_body else name] = value
-        if head == "lm":
-            _, _, output, bias_owner = _HEADS[config.family]
-            bias = checkpoint.weights[self._table["head.output.bias"].names[0]]
-            weights[f"{output}.bias"] = weights[f"{bias_owner}.bias"] = bias
-            words = checkpoint.weights["embeddings.word_embeddings.weight"]
-            weights.setdefault(f"{output}.weight", words)
         name = _CLASS_NAMES.get(config.model_type, config.model_type.title())
         changed: dict[str, Any] = {"architectures": [name + _CLASS_ENDINGS[head]]}
         if config.family == "electra":  # whose default isn't the hidden size
             changed["embedding_size"] = config.embedding_size or config.hidden_size
-        return Checkpoint(checkpoint.config | changed, weights, paddle)
+        return config.model_type.removeprefix("xlm-") + "." if head else "", changed
+
+    def exported_weights(self, head: str, transposed: bool) -> dict[str, Array]:
+        weights = super().exported_weights(head, transposed)
+        if head == "lm":
+            _, _, output, bias_owner = _HEADS[self.config.family]
+            bias = weights[self.table["head.output.bias"].names[0]]
+            weights[f"{output}.bias"] = weights[f"{bias_owner}.bias"] = bias
+            weights.setdefault(f"{output}.weight", weights["embeddings.word_embeddings.weight"])
+        return weights

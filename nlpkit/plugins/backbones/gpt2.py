@@ -4,10 +4,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import PositiveInt
 
-from nlpkit.core.backbone import Changes, Checkpoint
-from nlpkit.core.backend import Cache, Tensor
+from nlpkit.core.backbone import Changes
+from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.tokens import Array, Tokens
+from nlpkit.core.tokens import Tokens
 from nlpkit.plugins.backbones.transformer import Config, Design, Find, Transformer
 from nlpkit.plugins.backbones.weights import WeightTable
 
@@ -39,11 +39,12 @@ class Gpt2(Transformer):
     assumed: ClassVar[dict[str, Any]] = {"is_causal": True}
     config: Gpt2Config
 
-    def _design(self) -> Design:
+    def make_design(self) -> Design:
         config = self.config
-        self.max_positions = config.n_positions
         return Design(
             config.n_embd,
+            config.n_head,
+            config.n_positions,
             config.activation_function,
             config.layer_norm_epsilon,
             config.resid_pdrop,
@@ -51,7 +52,7 @@ class Gpt2(Transformer):
             pre_norm=True,
         )
 
-    def _weight_table(self, find: Find, changes: Changes) -> WeightTable:
+    def weight_table(self, find: Find, changes: Changes) -> WeightTable:
         config, width, table = self.config, self.width, WeightTable()
         inner = config.n_inner or 4 * width
         table.lookup("words", "wte", config.vocab_size, width)
@@ -64,27 +65,18 @@ class Gpt2(Transformer):
             table.linear(f"{n}.expand", [f"h.{n}.mlp.c_fc"], inner, width)
             table.linear(f"{n}.contract", [f"h.{n}.mlp.c_proj"], width, inner)
         table.norm("final_norm", "ln_f", width)
-        if changes.lm_head and self._is_untied(find, "lm_head.weight", "wte.weight"):
+        if changes.lm_head and self.is_untied(find, "lm_head.weight", "wte.weight"):
             config.tie_word_embeddings = False
         if changes.lm_head and not config.tie_word_embeddings:
             table.lookup("head.output", "lm_head", config.vocab_size, width)
         return table
 
-    def forward(
-        self, tokens: Tokens, cache: Cache | None = None, wanted: Array | None = None
-    ) -> Tensor:
-        config = self.config
-        states = self._lookup("words", tokens.ids) + self._lookup("positions", tokens.positions)
-        states, heads = self.backend.dropout(states, config.embd_pdrop), self._heads(config.n_head)
-        return self._stack("", config.n_layer, heads, states, tokens.causal(), cache, wanted)
+    def embed(self, tokens: Tokens, side: str) -> Tensor:
+        states = self.lookup("words", tokens.ids) + self.lookup("positions", tokens.positions)
+        return self.backend.dropout(states, self.config.embd_pdrop)
 
-    def export(self, head: str, paddle: bool) -> Checkpoint:
-        if paddle or head not in ("", "lm"):
+    def exported_as(self, head: str, peer: str) -> tuple[str, dict[str, Any]]:
+        if peer == "paddlenlp" or head not in ("", "lm"):
             raise NlpkitError("GPT-2 is exported to transformers, to generate or to embed.")
-        checkpoint = self._checkpoint(paddle)
-        weights = {
-            name if not head or name == "lm_head.weight" else f"transformer.{name}": value
-            for name, value in checkpoint.weights.items()
-        }
-        changed = {"architectures": ["GPT2LMHeadModel" if head else "GPT2Model"]}
-        return Checkpoint(checkpoint.config | changed, weights)
+        body, name = ("transformer.", "GPT2LMHeadModel") if head else ("", "GPT2Model")
+        return body, {"architectures": [name]}

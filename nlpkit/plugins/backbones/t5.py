@@ -8,13 +8,13 @@ import numpy as np
 from pydantic import PositiveInt, model_validator
 
 from nlpkit.core.backbone import Changes, Checkpoint
-from nlpkit.core.backend import Cache, Heads, Tensor
+from nlpkit.core.backend import Heads, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
-from nlpkit.plugins.backbones.transformer import Config, Design, EncoderDecoder, Find, Memory
+from nlpkit.plugins.backbones.transformer import Config, Design, EncoderDecoder, Find
 from nlpkit.plugins.backbones.weights import WeightTable
 
-# Its positions are relative, so this limit is only what memory allows.
+# T5's positions are relative, so only memory limits a text's length.
 _MOST_POSITIONS = 4096
 
 
@@ -61,24 +61,28 @@ class T5(EncoderDecoder):
         config = super().published_config(checkpoint)
         return config | {"activation_function": config.get("dense_act_fn")}
 
-    def _design(self) -> Design:
+    def make_design(self) -> Design:
         config = self.config
         if self.backend.precision == "fp16":
             raise NlpkitError("T5 overflows in fp16. Use --precision bf16 or fp32.")
-        self.max_positions = _MOST_POSITIONS
         kind = config.feed_forward_proj
         activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-        activation, rate = config.activation_function or activation, config.dropout_rate
         return Design(
-            config.d_model, activation, config.layer_norm_epsilon, rate, rate, rate, pre_norm=True
+            config.d_model,
+            config.num_heads,
+            _MOST_POSITIONS,
+            config.activation_function or activation,
+            config.layer_norm_epsilon,
+            dropout=config.dropout_rate,
+            attention_dropout=config.dropout_rate,
+            inner_dropout=config.dropout_rate,
+            final_dropout=config.dropout_rate,
+            pre_norm=True,
         )
 
-    def _layer_count(self, side: str) -> int:
-        return self.config.num_layers if side == "encoder" else self.config.num_decoder_layers
-
-    def _weight_table(self, find: Find, changes: Changes) -> WeightTable:
+    def weight_table(self, find: Find, changes: Changes) -> WeightTable:
         config, width = self.config, self.width
-        table, heads = self._word_tables(find, changes.lm_head), config.num_heads * config.d_kv
+        table, heads = self.word_tables(find, changes.lm_head), config.num_heads * config.d_kv
         if "head.output.weight" in table:  # a linear layer here, which Paddle stores transposed
             table["head.output.weight"] = replace(table["head.output.weight"], linear=True)
         linear, norm = partial(table.linear, bias=False), partial(table.norm, bias=False)
@@ -87,7 +91,7 @@ class T5(EncoderDecoder):
             buckets = config.relative_attention_num_buckets
             table.lookup(f"{side}.position_bias", bias, buckets, config.num_heads)
             norm(f"{side}.final_norm", f"{side}.final_layer_norm", width)
-            for n in range(self._layer_count(side)):
+            for n in range(config.num_layers if side == "encoder" else config.num_decoder_layers):
                 ours, layer = f"{side}.{n}", f"{side}.block.{n}.layer"
                 own, cross = f"{layer}.0.SelfAttention", f"{layer}.1.EncDecAttention"
                 linear(f"{ours}.qkv", [f"{own}.{part}" for part in "qkv"], heads, width)
@@ -109,19 +113,12 @@ class T5(EncoderDecoder):
             table["words.weight"] = replace(table["words.weight"], spread=1.0)
         return table
 
-    def _side(
-        self,
-        side: str,
-        tokens: Tokens,
-        cache: Cache | None = None,
-        wanted: Array | None = None,
-        memory: Memory | None = None,
-    ) -> Tensor:
-        bias = self._weights[f"{side}.position_bias.weight"]
-        heads = Heads(self.config.num_heads, 1.0, bias, partial(self._bucket, side == "encoder"))
-        states, layers = self._dropout(self._words(side, tokens.ids)), self._layer_count(side)
-        states = self._stack(f"{side}.", layers, heads, states, tokens, cache, wanted, memory)
-        return self._dropout(states)
+    def embed(self, tokens: Tokens, side: str) -> Tensor:
+        return self.backend.dropout(self.words(side, tokens.ids), self.dropout)
+
+    def heads(self, side: str) -> Heads:
+        bias = self.weights[f"{side}.position_bias.weight"]
+        return Heads(self.design.heads, 1.0, bias, partial(self._bucket, side == "encoder"))
 
     def _bucket(self, both_ways: bool, offsets: Array) -> Array:
         """Half the buckets are exact distances, and the rest grow logarithmically."""
@@ -139,16 +136,11 @@ class T5(EncoderDecoder):
         scale = self.width**-0.5 if self.config.scale_decoder_outputs else 1
         return super().logits(states * scale)
 
-    def export(self, head: str, paddle: bool) -> Checkpoint:
+    def exported_as(self, head: str, peer: str) -> tuple[str, dict[str, Any]]:
         kind = self.config.model_type.upper()
-        if paddle or head not in ("", "lm"):
+        if peer == "paddlenlp" or head not in ("", "lm"):
             raise NlpkitError(f"{kind} is exported to transformers, to generate or to embed.")
-        checkpoint = self._with_word_tables(self._checkpoint(paddle))
-        weights = checkpoint.weights
-        if not head:
-            weights = {k: v for k, v in weights.items() if k.startswith(("shared", "encoder"))}
-        changed = {
+        return "", {
             "architectures": [kind + ("ForConditionalGeneration" if head else "EncoderModel")],
             "tie_word_embeddings": self.config.scale_decoder_outputs,
         }
-        return Checkpoint(checkpoint.config | changed, weights)

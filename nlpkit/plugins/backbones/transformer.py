@@ -1,8 +1,12 @@
-"""What every architecture shares: loading, attention, the feed-forward layer and the cache."""
+"""The base of the architectures: loading, the stack of layers, saving and export.
+
+docs/plugins/architecture.md shows how to extend it.
+"""
 
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -15,6 +19,7 @@ from nlpkit.core.backend import Backend, Cache, Heads, Tensor
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.settings import describe
 from nlpkit.core.tokens import Array, Tokens
+from nlpkit.plugins.backbones.heads import head_names
 from nlpkit.plugins.backbones.weights import Renames, WeightTable, renamed
 
 _ACTIVATIONS = {
@@ -32,11 +37,16 @@ _VOCABULARY_WEIGHTS = {
     "head.output.bias",
 }
 _OLD_NAMES = ((r"\.beta$", ".bias"), (r"\.gamma$", ".weight"))
+_LAYER = re.compile(r"(?:(\w+)\.)?\d+\.qkv\.weight")
+_OUTSIDE_THE_BODY = ("lm_head.", "cls.", "generator_", "final_logits_bias", "classifier.")
 
 Find = Callable[[str], Array | None]
+"""Gives the checkpoint's tensor of this name, or None."""
 
 
 class Config(BaseModel):
+    """The keys of config.json that an architecture reads. Other keys are kept as they are."""
+
     model_config = ConfigDict(extra="allow", protected_namespaces=())
     layer_counts: ClassVar[tuple[str, ...]]
     dropouts: ClassVar[tuple[str, ...]]
@@ -53,12 +63,16 @@ class Design:
     """What differs between architectures' layers, beyond which weights they have."""
 
     width: int
+    heads: int
+    max_positions: int
     activation: str
     eps: float
     dropout: float
     attention_dropout: float
     inner_dropout: float = 0.0
+    final_dropout: float = 0.0
     pre_norm: bool = False
+    segment_count: int = 1
 
 
 @dataclass(frozen=True)
@@ -70,11 +84,13 @@ class Memory:
 
 
 class Transformer(Backbone):
+    """A method's `side` is "encoder" or "decoder" in a model with two stacks, and otherwise ""."""
+
     config_kind: ClassVar[type[Config]]
-    prefix: ClassVar[str]
-    """What a checkpoint may put before every name, as a pattern."""
+    prefix: ClassVar[str] = "model"
+    """A pattern for what a checkpoint may put before every name."""
     other_names: ClassVar[Sequence[Renames]] = ()
-    """Ways in which checkpoints spell Hugging Face's names. The first is PaddleNLP's."""
+    """Other ways in which checkpoints spell the table's names. The first is PaddleNLP's."""
     stores_transposed: ClassVar[bool] = False
     assumed: ClassVar[dict[str, Any]] = {}
     """Keys of a published config that would change the results, and the one value that is run."""
@@ -89,34 +105,39 @@ class Transformer(Backbone):
         changes = changes or Changes()
         self.backend = backend
         self.config = self._changed_config(checkpoint.config, changes)
-        self.design = self._design()
-        if self.design.activation not in _ACTIVATIONS:
-            raise unknown_name("activation", self.design.activation, _ACTIVATIONS)
-        self._activation = _ACTIVATIONS[self.design.activation]
-        self.width, self.dropout = self.design.width, self.design.dropout
+        self.design = design = self.make_design()
+        if design.activation not in _ACTIVATIONS:
+            raise unknown_name("activation", design.activation, _ACTIVATIONS)
+        self.activation = _ACTIVATIONS[design.activation]
+        self.width, self.dropout = design.width, design.dropout
+        self.max_positions, self.segment_count = design.max_positions, design.segment_count
 
         stored = {
             renamed(re.sub(f"^({self.prefix})\\.", "", name), _OLD_NAMES): value
             for name, value in checkpoint.weights.items()
         }
         find = partial(self._find, stored)
-        self._table = self._weight_table(find, changes)
+        self.table = self.weight_table(find, changes)
+        self._layers = Counter(m[1] or "" for m in map(_LAYER.fullmatch, self.table) if m)
         rng = np.random.default_rng(changes.random_seed or 0)
-        weights = self._optional_weights(find, rng)
-        needed = WeightTable({k: v for k, v in self._table.items() if k not in weights})
+        weights = self.optional_weights(find, rng)
+        needed = WeightTable({k: v for k, v in self.table.items() if k not in weights})
         if changes.random_seed is None:
-            weights |= needed.read(find, checkpoint.paddle or self.stores_transposed)
+            weights |= needed.read(find, checkpoint.transposed or self.stores_transposed)
         else:
             weights |= {ours: weight.fresh(ours, rng) for ours, weight in needed.items()}
         if changes.origins is not None:
             self._move_vocabulary(weights, changes.origins)
         self.vocabulary_size = self.config.vocab_size
-        fixed = self.constant_weights if changes.trains else self._table
-        self._weights = {
+        fixed = self.constant_weights if changes.trains else self.table
+        self.weights = {
             name: (backend.tensor if name in fixed else backend.parameter)(weights.pop(name))
-            for name in self._table
+            for name in self.table
         }
-        self.parameters = {k: v for k, v in self._weights.items() if k not in self.constant_weights}
+        self.parameters = {k: v for k, v in self.weights.items() if k not in self.constant_weights}
+        self.weights.setdefault("head.output.weight", self.weights["words.weight"])
+        if self.family == "encoder-decoder":
+            self.decoder_start = self.config.decoder_start_token_id
 
     @classmethod
     def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -131,13 +152,18 @@ class Transformer(Backbone):
         return config
 
     @abstractmethod
-    def _design(self) -> Design: ...
+    def make_design(self) -> Design: ...
 
     @abstractmethod
-    def _weight_table(self, find: Find, changes: Changes) -> WeightTable: ...
+    def weight_table(self, find: Find, changes: Changes) -> WeightTable:
+        """Every weight. A stack has as many layers as the table has entries named N.qkv."""
 
-    def _optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
-        """Weights that the checkpoint rightly lacks, or keeps in a shape of its own."""
+    @abstractmethod
+    def embed(self, tokens: Tokens, side: str) -> Tensor:
+        """The first layer's input, [tokens, width]."""
+
+    def optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
+        """Values for the weights that a checkpoint may lack, or keep in another shape."""
         return {}
 
     def _changed_config(self, values: dict[str, Any], changes: Changes) -> Config:
@@ -161,7 +187,7 @@ class Transformer(Backbone):
         spellings = (renamed(name, renames) for renames in ((), *self.other_names))
         return next((stored[spelling] for spelling in spellings if spelling in stored), None)
 
-    def _is_untied(self, find: Find, name: str, words: str) -> bool:
+    def is_untied(self, find: Find, name: str, words: str) -> bool:
         """Whether the checkpoint has this table apart from the word embeddings."""
         own, shared = find(name), find(words)
         return own is not None and (shared is None or not np.array_equal(own, shared))
@@ -176,30 +202,66 @@ class Transformer(Backbone):
             setattr(self.config, key, new)
 
     def checkpoint(self) -> Checkpoint:
-        return self._checkpoint(paddle=False)
+        return Checkpoint(self.config.model_dump(exclude_none=True), self._stored_weights(False))
 
-    def _checkpoint(self, paddle: bool) -> Checkpoint:
-        weights = {name: self.backend.numpy(value) for name, value in self._weights.items()}
-        stored = self._table.write(weights, paddle or self.stores_transposed)
-        return Checkpoint(self.config.model_dump(exclude_none=True), stored, paddle)
+    def _stored_weights(self, transposed: bool) -> dict[str, Array]:
+        weights = {name: self.backend.numpy(self.weights[name]) for name in self.table}
+        return self.table.write(weights, transposed or self.stores_transposed)
+
+    def exported_as(self, head: str, peer: str) -> tuple[str, dict[str, Any]]:
+        """What the peer puts before the names of the body's weights, and keys for its config."""
+        raise NlpkitError("This backbone can't be exported.")
+
+    def exported_weights(self, head: str, transposed: bool) -> dict[str, Array]:
+        weights = self._stored_weights(transposed).items()
+        return {k: v for k, v in weights if head == "lm" or not k.startswith(_OUTSIDE_THE_BODY)}
+
+    def export(
+        self,
+        head: str,
+        peer: str = "",
+        task_weights: Mapping[str, Array] | None = None,
+        paddle: bool = False,
+    ) -> Checkpoint:
+        peer = "paddlenlp" if paddle else peer
+        body, changed = self.exported_as(head, peer)
+        to_paddlenlp = peer == "paddlenlp"
+        stored = self.exported_weights(head, to_paddlenlp)
+        for name, value in (task_weights or {}).items():
+            layer, part = name.split(".")
+            theirs = head_names(self.config.model_type, head)[layer]
+            stored[f"{theirs}.{part}"] = np.ascontiguousarray(value.T) if to_paddlenlp else value
+        renames = self.other_names[0] if to_paddlenlp else ()
+        weights = {
+            ("" if name.startswith(_OUTSIDE_THE_BODY) else body) + renamed(name, renames): value
+            for name, value in stored.items()
+        }
+        return Checkpoint(
+            self.config.model_dump(exclude_none=True) | changed, weights, to_paddlenlp
+        )
+
+    def forward(
+        self, tokens: Tokens, cache: Cache | None = None, wanted: Array | None = None
+    ) -> Tensor:
+        return self._stack(
+            "", tokens.causal() if self.family == "decoder" else tokens, cache, wanted
+        )
 
     def _stack(
         self,
-        name: str,
-        layers: int,
-        heads: Heads,
-        states: Tensor,
+        side: str,
         tokens: Tokens,
         cache: Cache | None = None,
         wanted: Array | None = None,
         memory: Memory | None = None,
     ) -> Tensor:
-        """Run embedded tokens through the layers whose weights start with `name`."""
-        ops = self.backend
+        ops, name, layers = self.backend, side and f"{side}.", self._layers[side]
+        states, heads = self.embed(tokens, side), self.heads(side)
         plans = [ops.plan_attention(tokens, heads, cache)]
         if memory:
             plans.append(ops.plan_cross_attention(tokens.lengths, memory.lengths, heads, cache))
-        # Past the last attention, no token needs any other. A cached step is too small to gain.
+        # After the last attention, only the wanted tokens need be computed. In a cached step,
+        # they are too few for that to save time.
         is_step = cache is not None and cache.lengths.any()
         trims = wanted is not None and len(wanted) < len(tokens.ids) and not is_step
         steps = [
@@ -208,9 +270,10 @@ class Transformer(Backbone):
         ]
         states = ops.layers(steps, states, *plans)
         if self.design.pre_norm:
-            states = self._norm(f"{name}final_norm", states)
+            states = self.norm(f"{name}final_norm", states)
         states = ops.float32(states)
-        return states if wanted is None or trims else ops.take(states, wanted)
+        states = states if wanted is None or trims else ops.take(states, wanted)
+        return ops.dropout(states, self.design.final_dropout)
 
     def _layer(
         self,
@@ -224,118 +287,111 @@ class Transformer(Backbone):
     ) -> Tensor:
         ops, design = self.backend, self.design
         norm, output = f"{name}.attention_norm", f"{name}.attention_out"
-        qkv = self._linear(f"{name}.qkv", self._before(norm, states))
+        qkv = self.linear(f"{name}.qkv", self._before(norm, states))
         attended = ops.attention(qkv, plan, n, design.attention_dropout)
         if memory:
             states = self._after(norm, output, attended, states)
             norm, output = f"{name}.cross_norm", f"{name}.cross_out"
-            queries = self._linear(f"{name}.cross_query", self._before(norm, states))
+            queries = self.linear(f"{name}.cross_query", self._before(norm, states))
             seen = memory.states
-            seen = None if seen is None else self._linear(f"{name}.cross_memory", seen)
+            seen = None if seen is None else self.linear(f"{name}.cross_memory", seen)
             attended = ops.cross_attention(queries, seen, cross_plan, n, design.attention_dropout)
         if wanted is not None:
             attended, states = ops.take(attended, wanted), ops.take(states, wanted)
         states = self._after(norm, output, attended, states)
-
         norm = f"{name}.output_norm"
-        x = self._before(norm, states)
-        expanded = self._linear(f"{name}.expand", x, self._activation)
-        if f"{name}.gate.weight" in self._weights:
-            expanded = expanded * self._linear(f"{name}.gate", x)
-        expanded = ops.dropout(expanded, design.inner_dropout)
+        expanded = ops.dropout(self.expand(name, self._before(norm, states)), design.inner_dropout)
         return self._after(norm, f"{name}.contract", expanded, states)
 
     def _before(self, norm: str, states: Tensor) -> Tensor:
-        return self._norm(norm, states) if self.design.pre_norm else states
+        return self.norm(norm, states) if self.design.pre_norm else states
 
     def _after(self, norm: str, linear: str, x: Tensor, states: Tensor) -> Tensor:
-        states = self.backend.add_linear(states, x, *self._pair(linear), self.dropout)
-        return states if self.design.pre_norm else self._norm(norm, states)
+        states = self.linear(linear, x, residual=states)
+        return states if self.design.pre_norm else self.norm(norm, states)
 
-    def _pair(self, name: str) -> tuple[Tensor, Tensor | None]:
-        return self._weights[f"{name}.weight"], self._weights.get(f"{name}.bias")
+    def heads(self, side: str) -> Heads:
+        return self.even_heads(self.design.heads)
 
-    def _linear(self, name: str, x: Tensor, activation: str | None = None) -> Tensor:
-        return self.backend.linear(x, *self._pair(name), activation)
-
-    def _norm(self, name: str, x: Tensor) -> Tensor:
-        return self.backend.layer_norm(x, *self._pair(name), self.design.eps)
-
-    def _lookup(self, name: str, rows: Array) -> Tensor:
-        return self.backend.take(self._weights[f"{name}.weight"], rows)
-
-    def _dropout(self, x: Tensor) -> Tensor:
-        return self.backend.dropout(x, self.dropout)
-
-    def _heads(self, count: int) -> Heads:
+    def even_heads(self, count: int) -> Heads:
+        """Heads that share the width equally, with the usual scale."""
         if self.width % count:
             raise NlpkitError(f"The model's config has {count} heads for a width of {self.width}.")
         return Heads(count, (self.width // count) ** -0.5)
 
+    def expand(self, layer: str, x: Tensor) -> Tensor:
+        """The first half of a feed-forward layer: [tokens, width] → [tokens, inner width]."""
+        expanded = self.linear(f"{layer}.expand", x, self.activation)
+        is_gated = f"{layer}.gate.weight" in self.weights
+        return expanded * self.linear(f"{layer}.gate", x) if is_gated else expanded
+
+    def linear(
+        self, name: str, x: Tensor, activation: str | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Every linear layer passes through here. A `residual` is added after dropout."""
+        weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        if residual is None:
+            return self.backend.linear(x, weight, bias, activation)
+        return self.backend.add_linear(residual, x, weight, bias, self.dropout)
+
+    def norm(self, name: str, x: Tensor) -> Tensor:
+        """LayerNorm, or RMSNorm if the table has no bias for it."""
+        weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        return self.backend.layer_norm(x, weight, bias, self.design.eps)
+
+    def lookup(self, name: str, rows: Array) -> Tensor:
+        return self.backend.take(self.weights[f"{name}.weight"], rows)
+
     def logits(self, states: Tensor) -> Tensor:
-        output = self._weights.get("head.output.weight", self._weights["words.weight"])
-        return self.backend.linear(states, output, self._weights.get("head.output.bias"))
+        return self.linear("head.output", states)
 
 
 class EncoderDecoder(Transformer):
     family = "encoder-decoder"
-
-    def __init__(
-        self, checkpoint: Checkpoint, backend: Backend, changes: Changes | None = None
-    ) -> None:
-        super().__init__(checkpoint, backend, changes)
-        self.decoder_start = self.config.decoder_start_token_id
-
-    @abstractmethod
-    def _side(
-        self,
-        side: str,
-        tokens: Tokens,
-        cache: Cache | None = None,
-        wanted: Array | None = None,
-        memory: Memory | None = None,
-    ) -> Tensor:
-        """Embed the tokens, and run them through the "encoder" or the "decoder"."""
 
     def forward(
         self, tokens: Tokens, cache: Cache | None = None, wanted: Array | None = None
     ) -> Tensor:
         is_source = tokens.levels == 0
         if is_source.all():
-            return self._side("encoder", tokens, wanted=wanted)
+            return self._stack("encoder", tokens, wanted=wanted)
         if not is_source.any():
-            return self._side("decoder", tokens, cache, wanted, Memory(None, None))
+            return self._stack("decoder", tokens, cache, wanted, Memory(None, None))
         source, target = tokens.where(is_source), tokens.where(~is_source)
-        memory = Memory(self._side("encoder", source), source.lengths)
+        memory = Memory(self._stack("encoder", source), source.lengths)
         if wanted is not None and not is_source[wanted].any():
-            return self._side("decoder", target, cache, (np.cumsum(~is_source) - 1)[wanted], memory)
-        both = [memory.states, self._side("decoder", target, cache, None, memory)]
+            in_target = (np.cumsum(~is_source) - 1)[wanted]
+            return self._stack("decoder", target, cache, in_target, memory)
+        both = [memory.states, self._stack("decoder", target, cache, None, memory)]
         places = tokens.places_source_first
         states = self.backend.concat(both, axis=0)
         return self.backend.take(states, places if wanted is None else places[wanted])
 
-    def _words(self, side: str, ids: Array) -> Tensor:
-        own = f"{side}.words.weight" in self._weights
-        return self._lookup(f"{side}.words" if own else "words", ids)
+    def words(self, side: str, ids: Array) -> Tensor:
+        own = f"{side}.words.weight" in self.weights
+        return self.lookup(f"{side}.words" if own else "words", ids)
 
-    def _word_tables(self, find: Find, lm_head: bool) -> WeightTable:
+    def word_tables(self, find: Find, lm_head: bool) -> WeightTable:
         """Checkpoints may share one table, or keep it under any of three names, or untie them."""
         table, shape = WeightTable(), (self.config.vocab_size, self.width)
         names = ("encoder.embed_tokens", "shared", "decoder.embed_tokens")
         words = next((name for name in names if find(f"{name}.weight") is not None), "shared")
         table.lookup("words", words, *shape)
         for ours, theirs in (("decoder.words", "decoder.embed_tokens"), ("head.output", "lm_head")):
-            if lm_head and self._is_untied(find, f"{theirs}.weight", f"{words}.weight"):
+            if lm_head and self.is_untied(find, f"{theirs}.weight", f"{words}.weight"):
                 table.lookup(ours, theirs, *shape)
         if lm_head and not self.config.tie_word_embeddings and find("lm_head.weight") is None:
             table.lookup("head.output", "lm_head", *shape)
         return table
 
-    def _with_word_tables(self, checkpoint: Checkpoint) -> Checkpoint:
-        """Each table under every name that a peer looks for."""
-        weights = dict(checkpoint.weights)
-        words = weights[self._table["words.weight"].names[0]]
+    @property
+    def is_tied(self) -> bool:
+        return self.table.keys().isdisjoint({"decoder.words.weight", "head.output.weight"})
+
+    def exported_weights(self, head: str, transposed: bool) -> dict[str, Array]:
+        """The peers look for the word embeddings under each of their names."""
+        weights = super().exported_weights(head, transposed)
+        words = weights[self.table["words.weight"].names[0]]
         for name in ("shared", "encoder.embed_tokens", "decoder.embed_tokens", "lm_head"):
             weights.setdefault(f"{name}.weight", words)
-        tied = self._weights.keys().isdisjoint({"decoder.words.weight", "head.output.weight"})
-        return Checkpoint(checkpoint.config | {"tie_word_embeddings": tied}, weights)
+        return {k: v for k, v in weights.items() if head or k.startswith(("shared", "encoder"))}

@@ -72,7 +72,7 @@ class Bridge(Backbone):
             self.decoder_start = config.get("decoder_start_token_id", 0) - self._id_shift
         if backend.precision == "int8":
             raise NlpkitError("A bridged model doesn't run in int8. Use another --precision.")
-        self._build(Checkpoint(config, weights, checkpoint.paddle), changes)
+        self._build(Checkpoint(config, weights, checkpoint.transposed), changes)
 
     def _move_vocabulary(
         self, config: dict[str, Any], weights: dict[str, Array], origins: list[list[int]]
@@ -99,7 +99,7 @@ class Bridge(Backbone):
     @abstractmethod
     def _states(self, tokens: Tokens) -> Tensor: ...
 
-    def export(self, head: str, paddle: bool) -> Checkpoint:
+    def export(self, *args: Any, **kwargs: Any) -> Checkpoint:
         raise NlpkitError(
             "A bridged model can't be exported. Use it with nlpkit.load, or serve it."
         )

@@ -118,7 +118,7 @@ class PaddlenlpBridge(Bridge):
 
     def checkpoint(self) -> Checkpoint:
         weights = {k: np.array(self.backend.numpy(v)) for k, v in self._model.state_dict().items()}
-        return Checkpoint(self.config, weights, paddle=True)
+        return Checkpoint(self.config, weights, transposed=True)
 
 
 def _fetch(url: str, path: Path) -> None:

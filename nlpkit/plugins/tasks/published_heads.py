@@ -1,38 +1,22 @@
-"""The heads of Hugging Face's and PaddleNLP's classifiers and taggers, read and written."""
+"""The labels and heads of published classifiers and taggers, read and exported."""
 
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Export, Task, TaskState
+from nlpkit.plugins.backbones.heads import CLASSIFIERS, read_head
 from nlpkit.plugins.tasks.classify.cross_encoders import CONFIG_KEYS
-
-# A later entry wins: PaddleNLP's RoBERTa keeps an unused pooler beside its classifier's own.
-_OUR_NAMES = {
-    "pooler.dense": "pool",
-    "classifier.dense": "pool",
-    "pre_classifier": "pool",
-    "classifier.out_proj": "classifier",
-    "classifier": "classifier",
-}
-_WITH_POOLER = ("bert", "ernie")
-_WITH_KNOWN_HEADS = (*_WITH_POOLER, "roberta", "xlm-roberta", "electra", "distilbert")
 
 
 def published_head(checkpoint: Checkpoint, architecture: str, **facts: Any) -> TaskState:
-    """Trained if the checkpoint is of this kind. Otherwise only its pooler is of use."""
+    """The state is trained if the checkpoint is of this kind. Otherwise it has only the pooler."""
     config = checkpoint.config
     trained = any(name.endswith(architecture) for name in config.get("architectures") or [])
-    if config["model_type"] not in _WITH_KNOWN_HEADS:
+    if config["model_type"] not in CLASSIFIERS:
         trained = trained and architecture == "ForTokenClassification"
-    weights = {}
-    for theirs, ours in _OUR_NAMES.items() if trained else [("pooler.dense", "pool")]:
-        for prefix in ("", "bert.", "ernie."):
-            for part in ("weight", "bias"):
-                if (value := checkpoint.weights.get(f"{prefix}{theirs}.{part}")) is not None:
-                    weights[f"{ours}.{part}"] = value.T if checkpoint.paddle else value
+    weights = read_head(checkpoint, pooler_only=not trained)
     if not trained or "classifier.bias" not in weights:
         return TaskState(weights, facts)
     names = config.get("id2label") or {}
@@ -43,15 +27,7 @@ def published_head(checkpoint: Checkpoint, architecture: str, **facts: Any) -> T
 def exported_head(task: Task, head: str, peer: str) -> Export:
     if peer == "sentence-transformers":
         raise NlpkitError("A classifier or tagger is exported --to transformers or paddlenlp.")
-    body = task.backbone.export(head, paddle=peer == "paddlenlp")
-    kind = body.config["model_type"]
-    names = {"pool": "classifier.dense", "classifier": "classifier.out_proj"}
-    if head == "tag" or kind in _WITH_POOLER:
-        names = {"pool": f"{kind}.pooler.dense", "classifier": "classifier"}
-    weights = dict(body.weights)
-    for name, value in task.state().weights.items():
-        layer, part = name.split(".")
-        weights[f"{names[layer]}.{part}"] = np.ascontiguousarray(value.T) if body.paddle else value
+    body = task.backbone.export(head, peer, task.state().weights)
     labels = task.facts["labels"]
     config = body.config | {
         "id2label": dict(enumerate(labels)),
@@ -62,4 +38,4 @@ def exported_head(task: Task, head: str, peer: str) -> Export:
     config = {k: value for k, value in config.items() if k not in ("num_labels", *CONFIG_KEYS)}
     if activation := task.facts.get("activation_fn"):
         config["sentence_transformers"] = {"activation_fn": activation}
-    return Export(Checkpoint(config, weights, body.paddle))
+    return Export(replace(body, config=config))

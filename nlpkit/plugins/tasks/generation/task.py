@@ -314,7 +314,7 @@ class GeneratingTask(Task):
                 f"{peer} can't generate with an encoder's prefix mask or by infilling. Train "
                 "pegasus or unilm-sms with a --backbone that generates, such as T5 or PEGASUS."
             )
-        checkpoint = self.backbone.export("lm", paddle=peer == "paddlenlp")
+        checkpoint = self.backbone.export("lm", peer)
         decoding, limit = self.decoder.settings.model_dump(), self.longest_output + len(self.lead)
         config = generation_config(decoding, limit, self.total_lengths) | {
             "eos_token_id": self.end_ids if self.end_ids[1:] else self.end_ids[0],

@@ -21,4 +21,4 @@ class PassageTask(PretrainingTask):
 
     def export(self, peer: str) -> Export:
         head = "" if peer == "sentence-transformers" else "lm"
-        return Export(self.backbone.export(head, paddle=peer == "paddlenlp"))
+        return Export(self.backbone.export(head, peer))
