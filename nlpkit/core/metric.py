@@ -11,8 +11,11 @@ class Metric(ABC):
     Settings: ClassVar[type[settings.Settings]] = settings.Settings
     higher_is_better: ClassVar[bool] = True
     reads: ClassVar[str] = "label"
-    """The field that it is given of a prediction or reference that is a dict."""
+    """The field to score, where a prediction or a reference is a dict."""
     takes: ClassVar[type] = object
+    """The type of the values that it scores. With `dict`, it is given a dict whole."""
+    output_kind: str | None = None
+    """Set by the engine, if it knows the values' kind. Labels then come as frozensets."""
     several_references: ClassVar[bool] = False
     """Whether each reference comes as a list of texts. Otherwise it is given a row's first."""
     most_characters: ClassVar[int | None] = None
@@ -26,7 +29,7 @@ class Metric(ABC):
         """Named scores from 0 to 1. Their mean is what picks a run's best checkpoint."""
 
     def predicted_field(self, predictions: Sequence[Mapping[str, Any]]) -> str:
-        """The field that it is given of these predictions, if that isn't always `reads`."""
+        """The field to score in these predictions, if that isn't always `reads`."""
         return self.reads
 
     def mismatch(

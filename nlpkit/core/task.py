@@ -1,38 +1,24 @@
-"""The Task interface: columns, token layout, head and loss."""
+"""The Task interface: token layout, head, loss and outputs. Its data hooks are in data.py."""
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar
 
 import numpy as np
 
 from nlpkit.core import settings
 from nlpkit.core.backbone import Backbone, Checkpoint
 from nlpkit.core.backend import Tensor
+from nlpkit.core.data import Column as Column
+from nlpkit.core.data import Row as Row
+from nlpkit.core.data import TaskData
 from nlpkit.core.decoder import Decoder
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array
-
-Row: TypeAlias = tuple[Any, ...]
-"""One value per column that the data has: the inputs, then the reference.
-
-A value is a text or, where a column that takes lists was given one, a tuple of texts.
-"""
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    aliases: tuple[str, ...] = ()
-    """Other headers that mean this column, in lower case."""
-    optional: bool = False
-    """At most one of a task's columns."""
-    takes: tuple[type, ...] = (str, int)
-    """The JSON values that it accepts. Each becomes a text, and a list a tuple of texts."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +42,7 @@ class TaskState:
     trained: bool = False
     """Whether it is ready for use, so that no weight may be missing."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """Those that a published model comes with."""
+    """The settings that a published model comes with."""
     unsupported: dict[str, Any] = field(default_factory=dict)
     """A published model's settings that nlpkit can't apply, each with the value that turns it off.
 
@@ -64,12 +50,10 @@ class TaskState:
     """
 
 
-class Task(ABC):
+class Task(TaskData, ABC):
     """A task needs `columns`, `metrics` and the abstract methods. The rest is optional."""
 
     Settings: ClassVar[type[settings.Settings]] = settings.Settings
-    columns: ClassVar[tuple[Column, ...]]
-    """The inputs, then the reference."""
     metrics: tuple[str, ...]
     """The default metrics. The first picks the best checkpoint."""
     needs: ClassVar[str] = "states"
@@ -79,17 +63,16 @@ class Task(ABC):
     task_ids: ClassVar[int] = 0
     tokenizer_name: ClassVar[str] = "pretrained"
     decoder_name: ClassVar[str | None] = None
-    most_dev_rows: ClassVar[int] = 1000
-    """The limit on rows split off for dev."""
     baseline_name: ClassVar[str] = "baseline"
-    output_kind: ClassVar[str] = "label"
-    """How a page shows an output: label, spans, text, rewrite or continuation."""
+    output_kind: ClassVar[str | None] = None
+    """The kind of an output, if it isn't the reference column's. With neither, it is a label.
+
+    "rewrite" and "continuation" are texts that the page shows beside their input.
+    """
     couples_examples = False
     """Whether `loss` compares examples. Its batch is then never split, by process or by pass."""
     passes = 1
     """Set by the trainer: in how many parts such a `loss` should encode its batch."""
-    values_per_output = 1
-    """About how many numbers an output holds. Fewer rows are predicted at once if it is many."""
 
     def __init__(
         self,
@@ -148,45 +131,6 @@ class Task(ABC):
         return cls.tokenizer_name
 
     @classmethod
-    def demo(cls) -> list[Row]:
-        """Distinct synthetic rows, for a run with no data."""
-        raise NlpkitError("This task has no demo. Give it your data with --train FILE.")
-
-    @classmethod
-    def parse(cls, lines: Iterable[str]) -> dict[int, Row] | None:
-        """Rows by line number, if the file is in a format of the task's own."""
-        return None
-
-    @classmethod
-    def parse_columns(cls, lines: Iterable[str], columns: Sequence[str]) -> dict[int, Row] | None:
-        """As `parse`, when the user has chosen `columns`: names, or numbers from 1."""
-        return cls.parse(lines)
-
-    @classmethod
-    def check(cls, row: Row) -> None:
-        """Raise NlpkitError for a bad row. The engine adds where it is."""
-
-    @classmethod
-    def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:
-        """Every label in the rows, to show their balance."""
-        return ()
-
-    @classmethod
-    def looks_swapped(cls, rows: Sequence[Row]) -> bool:
-        """Whether the first column seems to hold what the last should."""
-        return False
-
-    @classmethod
-    def expand(cls, rows: list[Row], settings: Any) -> list[Row]:
-        """The rows to train or evaluate on, for a task that cuts documents up."""
-        return rows
-
-    @classmethod
-    def augment(cls, rows: list[Row], settings: Any) -> list[Row]:
-        """Further rows to train on, made from the training rows."""
-        return []
-
-    @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
         """Facts from the training rows, found before the task is built."""
         return {}
@@ -194,7 +138,7 @@ class Task(ABC):
     @classmethod
     def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
         """The state to start training from, given the backbone's and the facts from `study`."""
-        # A model without this fact cuts the texts that it embeds, as published models do.
+        # A trained model embeds a long text in windows. A published one lacks this fact, and cuts.
         return TaskState(earlier.weights, earlier.facts | {"long_texts": "windows"} | facts)
 
     @abstractmethod
@@ -210,7 +154,11 @@ class Task(ABC):
 
     @abstractmethod
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        """One output per input, in order. A dict's "label" is its main result."""
+        """One output per input, in order: a value of the task's kind, or a dict.
+
+        A dict holds that value under "label" or the reference column's name, beside fields such
+        as "score". A dict with neither is itself the value.
+        """
 
     def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
         """How many characters `predict` reads of each input, or None where it reads them all."""
@@ -222,20 +170,6 @@ class Task(ABC):
     def questions(self, rows: Sequence[Row]) -> tuple[list[Row], list[Any]]:
         """Inputs and references to evaluate on."""
         return [row[:-1] for row in rows], [row[-1] for row in rows]
-
-    def metrics_for(self, references: Sequence[Any], chosen: Sequence[str]) -> Sequence[str]:
-        """The metrics to apply to these references, given those that the settings name."""
-        return chosen
-
-    def retrieve(
-        self,
-        inputs: Sequence[Row],
-        references: Sequence[Any],
-        embed: Callable[[Sequence[str], str | None], Array],
-        calibrate: bool,
-    ) -> list[Any] | None:
-        """Outputs to score that come from searching all the references, or None to predict."""
-        return None
 
     def calibrate(self, outputs: list[Any], references: Sequence[Any]) -> list[Any]:
         """In training only: fit `facts` such as a threshold on dev, and revise the outputs."""
@@ -255,7 +189,7 @@ class Task(ABC):
 
 @dataclass(frozen=True)
 class Export:
-    """A model as a peer library stores it, but for its tokenizer."""
+    """A model as another library stores it, without its tokenizer."""
 
     checkpoint: Checkpoint
     json_files: dict[str, Any] = field(default_factory=dict)
@@ -266,6 +200,7 @@ class PretrainingTask(Task):
     """A task on raw documents. They stay on disk, and `encode` is given a batch at a time."""
 
     columns = (Column("text", ("content", "document", "body", "正文", "内容", "文本")),)
+    self_supervised = True
     metrics = ()
     baseline_name = "before training"
 
@@ -303,3 +238,17 @@ class EmbeddingTask(Task):
     ) -> list[int | None]:
         """How many characters `embed` reads of each text, or None where it reads them all."""
         return [None] * len(texts)
+
+    def metrics_for(self, references: Sequence[Any], chosen: Sequence[str]) -> Sequence[str]:
+        """The metrics to apply to these references, given those that the settings name."""
+        return chosen
+
+    def retrieve(
+        self,
+        inputs: Sequence[Row],
+        references: Sequence[Any],
+        embed: Callable[[Sequence[str], str | None], Array],
+        calibrate: bool,
+    ) -> list[Any] | None:
+        """Outputs to score that come from searching all the references, or None to predict."""
+        return None

@@ -1,7 +1,9 @@
 """Labels, spans and tags in a form in which equal answers compare equal."""
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -10,25 +12,48 @@ from nlpkit.helpers.tags import TAG, groups
 from nlpkit.helpers.text import TOKEN_SEPARATOR, truth
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
+_BETWEEN_LABELS = re.compile(f"[,，;；|、\t\n{TOKEN_SEPARATOR}]")
 _MIXED = "Spans can't be compared with tags or labels. Use `nlpkit evaluate`."
 
 
 def comparable(predictions: Sequence[Any], references: Sequence[Any]) -> list[list[Any]]:
-    """Both sides, with entities as sets, yes-or-no labels as booleans, and the rest as text."""
+    """Both sides, with entities or several labels as sets, yes or no as booleans, or else text."""
     sides = (predictions, references)
-    is_list = {isinstance(value, list) for value in chain(*sides)}
+    values = [*predictions, *references]
+    if all(isinstance(value, frozenset) for value in values):
+        return list(map(list, sides))
     if any(map(are_tags, sides)):
         if any(map(_are_spans, sides)):
             raise NlpkitError(_MIXED)
         return _entities(predictions, references)
-    if is_list == {True}:
+    lists = [value for value in values if isinstance(value, list)]
+    if any(isinstance(item, dict) for item in chain(*lists)):
+        if len(lists) < len(values):
+            raise NlpkitError(_MIXED)
         return [[frozenset(map(_span, spans)) for spans in side] for side in sides]
-    if True in is_list:
-        raise NlpkitError(_MIXED)
+    if lists:
+        return [[frozenset(map(label_text, label_list(row))) for row in side] for side in sides]
     labels = [list(map(label_text, side)) for side in sides]
     if all(truth(label) is not None for label in chain(*labels)):
         return [list(map(truth, side)) for side in labels]
     return labels
+
+
+def from_json(cell: Any) -> Any:
+    """The list or dict that a sheet's cell holds as JSON. Any other cell stays as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(cell)
+    return cell
+
+
+def label_list(cell: Any) -> list[Any]:
+    """A row's labels, from a list, from JSON, or from a text with separators such as commas."""
+    if not isinstance(cell := from_json(cell), str):
+        return list(cell) if isinstance(cell, list | tuple) else [cell]
+    if cell.lstrip().startswith(('["', "['")):
+        raise NlpkitError(f'{cell!r:.60} is not a JSON list. Write ["a", "b"] or a,b')
+    return [label for label in _BETWEEN_LABELS.split(cell) if label.strip()]
 
 
 def label_text(value: Any) -> str:
@@ -81,5 +106,6 @@ def _span(span: Any) -> tuple[Any, ...]:
         return span["start"], span["end"], span["label"]
     except (TypeError, LookupError) as error:
         raise NlpkitError(
-            f"A list must hold tags, or spans with a start, an end and a label, not {span!r:.60}."
+            "A list must hold labels, tags, or spans with a start, an end and a label, not "
+            f"{span!r:.60}."
         ) from error

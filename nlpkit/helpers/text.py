@@ -5,7 +5,7 @@ import re
 IDEOGRAPH = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af]")
 
 TOKEN_SEPARATOR = "\x02"
-"""PaddleNLP's and ERNIE's data files put it between a text's tokens."""
+"""Some published datasets put this character between a text's tokens."""
 
 _TRUTHS = {
     **dict.fromkeys(("1", "1.0", "true", "yes", "similar", "是", "相似"), True),

@@ -281,7 +281,7 @@ def _about(served: Served) -> dict[str, Any]:
     shows = (
         "search"
         if served.index is not None
-        else task.output_kind
+        else (task.output_kind or "label")
         if served.predicts
         else "similarity"
     )

@@ -146,8 +146,8 @@ def test_a_whole_float_is_the_same_label_as_its_integer():
     ("metric", "values", "message"),
     [
         ("spearman", [1, float("nan"), 3], "prediction 2, which is missing or NaN"),
-        ("f1", [["体育", "财经"]], "must hold tags, or spans.* not '体育'"),
-        ("f1", [[{"text": "北京"}]], "must hold tags, or spans"),
+        ("f1", [[{"start": 0, "end": 2, "label": "LOC"}, "体育"]], "or spans.* not '体育'"),
+        ("f1", [[{"text": "北京"}]], "must hold labels, tags, or spans"),
     ],
 )
 def test_what_has_no_score_is_refused(metric, values, message):

@@ -1,14 +1,17 @@
-"""Check a row's cells, and turn them into the texts that a task is given."""
+"""Check a row's cells, and convert each to the value that its column's kind gives a task."""
 
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from nlpkit.core.data import Column, Row
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Column, Row
 from nlpkit.engine.data.formats import limits
+from nlpkit.helpers.labels import from_json, is_number, label_list
+from nlpkit.helpers.text import TOKEN_SEPARATOR
 
+_SCALARS = (str, int, float, bool)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -18,11 +21,61 @@ class ShownValue(str):
     value: Any
 
 
+class TrimmedLabel(str):
+    """A label that had spaces around it. A run's digest of its data uses the `written` form."""
+
+    written: str
+
+
+class Fields(dict[str, Any]):
+    """A span or a message. It can be hashed, so that rows can be kept in sets."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(sorted(self.items())))
+
+
 def as_row(cells: Sequence[Any], columns: Sequence[Column]) -> Row:
+    if len(cells) != len(columns) == 1 and columns[0].kind in ("labels", "texts", "messages"):
+        cells = [cells]  # the list is the only column's value, and not a row
     if len(cells) != len(columns):
         names = ", ".join(column.name for column in columns)
         raise NlpkitError(f"it needs {names}, and has {len(cells)} value{'s' * (len(cells) != 1)}")
-    return tuple(map(_as_value, cells, columns))
+    return tuple(as_value(*pair, cells[0]) for pair in zip(cells, columns, strict=True))
+
+
+def as_value(cell: Any, column: Column, first: Any = None) -> Any:
+    """`first` is the row's first cell, the text that any spans point into."""
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        raise NlpkitError(f"the {column.name} is missing")
+    match column.kind:
+        case "label":
+            return _label(cell, column)
+        case "labels":
+            labels = (_label(label, column) for label in label_list(cell))
+            return tuple(dict.fromkeys(filter(None, labels)))
+        case "number":
+            return _number(cell, column)
+        case "texts":
+            listed = from_json(cell)
+            texts = listed if isinstance(listed, list | tuple) else [cell] * (cell != "")
+            return tuple(_text(text, column, column.takes) for text in texts)
+        case "spans":
+            return tuple(_span(item, column, first) for item in _items(cell))
+        case "messages":
+            return tuple(_message(item, column) for item in _items(cell))
+    if isinstance(cell, list | tuple) and list in column.takes:
+        _text("".join(map(str, cell)), column)
+        return tuple(map(str, cell))
+    return _text(cell, column, column.takes)
+
+
+def cell_text(value: Any, between: str = "") -> str:
+    """A row's value as plain text, to count its characters or to show it."""
+    if isinstance(value, tuple):
+        return between.join(map(cell_text, value))
+    if isinstance(value, dict):
+        return str(value.get("content", value.get("text", "")))
+    return str(value).replace(TOKEN_SEPARATOR, between)
 
 
 def input_cells(row: dict[Any, Any] | list[Any], keys: Sequence[Any]) -> list[Any]:
@@ -41,23 +94,12 @@ def has_surrogate(value: Any) -> bool:
     return isinstance(value, list | tuple) and any(map(has_surrogate, value))
 
 
-def _as_value(cell: Any, column: Column) -> str | tuple[str, ...]:
-    if isinstance(cell, list | tuple) and list in column.takes:
-        _as_text("".join(map(str, cell)), column)
-        return tuple(map(str, cell))
-    return _as_text(cell, column)
-
-
-def _as_text(cell: Any, column: Column) -> str:
+def _text(cell: Any, column: Column, takes: tuple[type, ...] = _SCALARS) -> str:
     if not isinstance(cell, str):
         # A table with a gap in a column of integers makes them floats.
-        if isinstance(cell, float) and math.isnan(cell):
-            cell = None
-        elif isinstance(cell, float) and cell.is_integer() and int in column.takes:
+        if isinstance(cell, float) and cell.is_integer() and int in takes:
             cell = int(cell)
-        if type(cell) not in column.takes:
-            if cell is None:
-                raise NlpkitError(f"the {column.name} is missing")
+        if type(cell) not in takes:
             raise NlpkitError(f"the {column.name} column takes text, not {str(cell)[:60]}")
         cell = str(cell)
     if len(cell) > limits.TEXT_CHARACTERS:
@@ -65,3 +107,54 @@ def _as_text(cell: Any, column: Column) -> str:
     if has_surrogate(cell):
         raise NlpkitError(f"the {column.name} holds half of a character")
     return str(cell)
+
+
+def _label(cell: Any, column: Column) -> str:
+    if isinstance(cell, list | tuple) and column.kind == "label":
+        raise NlpkitError(
+            f"the {column.name} is a list. That is multi-label classification, and this task "
+            "gives a text one label"
+        )
+    text = _text(cell, column)
+    if text == text.strip():
+        return text
+    label = TrimmedLabel(text.strip())
+    label.written = text
+    return label
+
+
+def _number(cell: Any, column: Column) -> float:
+    if not (text := _text(cell, column).strip()):
+        raise NlpkitError(f"the {column.name} is empty")
+    if not (is_number(text) and math.isfinite(float(text))):
+        raise NlpkitError(f"the {column.name} {text!r:.60} is not a number")
+    return float(text)
+
+
+def _items(cell: Any) -> Sequence[Any]:
+    items = from_json(cell)
+    return items if isinstance(items, list | tuple) else [items] * (items != "")
+
+
+def _span(item: Any, column: Column, text: Any) -> Fields:
+    match item:
+        case {"start": int(start), "end": int(end), "label": label} | [int(start), int(end), label]:
+            has_text = isinstance(text, str)
+            if not 0 <= start < end <= (len(text) if has_text else end):
+                raise NlpkitError(f"the span {start}:{end} is empty, or lies outside the text")
+            inside = text[start:end] if has_text else ""
+            return Fields(text=inside, label=_text(label, column).strip(), start=start, end=end)
+    raise NlpkitError(
+        f"the {column.name} column takes a JSON list of spans, each with a start, an end and a "
+        f"label, not {item!r:.60}"
+    )
+
+
+def _message(item: Any, column: Column) -> Fields:
+    match item:
+        case {"role": str(), "content": str(content)}:
+            return Fields(item, content=_text(content, column))
+    raise NlpkitError(
+        f"the {column.name} column takes a JSON list of messages, each with a role and a content, "
+        f"not {item!r:.60}"
+    )

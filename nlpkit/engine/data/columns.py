@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from nlpkit.core.data import Column
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Column
 
 ID_NAMES = {"id", "index", "idx", "no", "qid", "unnamed:_0", "序号", "编号"}
 LABEL_NAMES = {

@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from nlpkit.core.data import Column, Row, TaskData
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Column, Row, Task
 from nlpkit.engine.data.cells import ShownValue, as_row, has_surrogate, input_cells
 from nlpkit.engine.data.columns import (
     UNLABELLED,
@@ -44,7 +44,7 @@ class Rows(ABC):
     """Bad rows left out in the last pass, if that was asked for."""
 
     @abstractmethod
-    def rows(self, task: type[Task] | None = None) -> Iterator[Row]:
+    def rows(self, task: type[TaskData] | None = None) -> Iterator[Row]:
         """With a `task`, each row must also be full, and pass the task's check."""
 
     @abstractmethod
@@ -59,7 +59,7 @@ class Rows(ABC):
         """Every column of each row, to carry along to the output."""
         return (record for _, record in self.entries())
 
-    def labelled_rows(self, task: type[Task]) -> Iterator[Row]:
+    def labelled_rows(self, task: type[TaskData]) -> Iterator[Row]:
         is_empty = True
         for row in self.rows(task):
             is_empty = False
@@ -140,7 +140,7 @@ class Dataset(Rows):
             names[next(iter(self.places.values()))] = "input"
         return [f"{a}_{n + 1}" if a in names[:n] else a for n, a in enumerate(names)]
 
-    def rows(self, task: type[Task] | None = None) -> Iterator[Row]:
+    def rows(self, task: type[TaskData] | None = None) -> Iterator[Row]:
         return (row for row, _, _ in self._checked(task))
 
     def entries(self) -> Iterator[tuple[Row, Record]]:
@@ -176,7 +176,7 @@ class Dataset(Rows):
         record = dict(zip(self._names, values, strict=True))
         return record | original if isinstance(original, dict) else record
 
-    def _checked(self, task: type[Task] | None = None) -> Iterator[_Entry]:
+    def _checked(self, task: type[TaskData] | None = None) -> Iterator[_Entry]:
         self.skipped, good, first_bad = 0, 0, ""
         attempts = self._attempts(task)
         for found in attempts:
@@ -196,7 +196,7 @@ class Dataset(Rows):
             _refuse_most_bad(first_bad, self.skipped, good + self.skipped, task)
             logger.warning("%d bad rows are left out. The first: %s", self.skipped, first_bad)
 
-    def _attempts(self, task: type[Task] | None) -> Iterator[_Entry | str]:
+    def _attempts(self, task: type[TaskData] | None) -> Iterator[_Entry | str]:
         """Each row, or what is wrong with it."""
         columns, layout = list(self.places), self._layout
         # Decoding has already checked every character of a delimited file.
@@ -212,8 +212,9 @@ class Dataset(Rows):
                 if may_hold_halves and has_surrogate(original):
                     raise NlpkitError("a column holds half of a character")
                 if task:
-                    if empty := [c.name for c, cell in zip(columns, row, strict=True) if not cell]:
-                        raise NlpkitError(f"the {empty[0]} is empty")
+                    for column, value in zip(columns, row, strict=True):
+                        if not value and column.kind not in ("labels", "spans", "number"):
+                            raise NlpkitError(f"the {column.name} is empty")
                     task.check(row)
             except NlpkitError as error:
                 yield f"{self._where(place)}: {str(error).removesuffix('.')}."
@@ -256,7 +257,7 @@ def _first(rows: Iterable[Any]) -> list[Any]:
     return leading(rows, _SAMPLE_ROWS, _SAMPLE_CHARACTERS)
 
 
-def _refuse_most_bad(first: str, bad: int, count: int, task: type[Task] | None) -> None:
+def _refuse_most_bad(first: str, bad: int, count: int, task: type[TaskData] | None) -> None:
     """When most rows fail, the file is being misread, and skipping them would hide that."""
     if 2 * bad <= count:
         return
@@ -285,7 +286,7 @@ class Folder(Rows):
     def _datasets(self) -> Iterator[Dataset]:
         return (self._read(*(self._root / name for name in part)) for part in self._parts)
 
-    def rows(self, task: type[Task] | None = None) -> Iterator[Row]:
+    def rows(self, task: type[TaskData] | None = None) -> Iterator[Row]:
         self.skipped, columns = 0, None
         for dataset in self._datasets():
             if dataset.places and (columns := columns or list(dataset.places)) != [*dataset.places]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from nlpkit.core.data import Column, Row, TaskData
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Column, Row, Task
 from nlpkit.engine.data.cells import as_row as as_row
 from nlpkit.engine.data.cells import input_cells
 from nlpkit.engine.data.columns import ColumnChoice, Layout, Sample, chosen, known_names
@@ -35,14 +35,14 @@ _FASTTEXT = re.compile(r"__label__\S+ [^\t]*|[^\t]* __label__\S+\s*")
 
 
 def labelled_rows(
-    data: Data, task: type[Task], choice: ColumnChoice = None, **reading: Any
+    data: Data, task: type[TaskData], choice: ColumnChoice = None, **reading: Any
 ) -> list[Row]:
     return list(labelled_dataset(data, task, choice, **reading).labelled_rows(task))
 
 
 def labelled_dataset(
     data: Data,
-    task: type[Task],
+    task: type[TaskData],
     choice: ColumnChoice = None,
     skip_bad: bool = False,
     **reading: Any,
@@ -139,7 +139,7 @@ def _required(columns: Sequence[Column]) -> list[Column]:
     return [replace(column, optional=False) for column in columns]
 
 
-def _parsed_by(task: type[Task], file: DataFile, choice: ColumnChoice) -> dict[int, Row] | None:
+def _parsed_by(task: type[TaskData], file: DataFile, choice: ColumnChoice) -> dict[int, Row] | None:
     lines = file.lines(clip=limits.LINE_CHARACTERS)
     try:
         return task.parse_columns(lines, chosen(choice)) if choice else task.parse(lines)

@@ -7,11 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nlpkit.core.data import Row, TaskData
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import PretrainingTask, Row, Task
+from nlpkit.engine.data.cells import TrimmedLabel
+from nlpkit.engine.data.cells import cell_text as cell_text
 from nlpkit.engine.data.columns import NUMBER, UNLABELLED, ColumnChoice
 from nlpkit.engine.data.corpus import Corpus
-from nlpkit.engine.data.readers import Data, Rows, labelled_dataset
+from nlpkit.engine.data.readers import Data, Rows, labelled_dataset, labelled_rows
 from nlpkit.helpers.text import TOKEN_SEPARATOR
 
 logger = logging.getLogger(__name__)
@@ -33,15 +35,20 @@ class Splits:
         for name in ("train", "dev", "test"):
             digest = hashlib.sha256()
             for row in getattr(self, name):
-                # Unfinished runs store these digests, so the form is fixed.
-                cells = (c if isinstance(c, str) else TOKEN_SEPARATOR.join(c) for c in row)
-                digest.update(repr(tuple(cells)).encode())
+                digest.update(repr(tuple(map(_digested, row))).encode())
             digests[f"{name} data"] = digest.hexdigest()
         return digests
 
 
+def _digested(value: Any) -> str:
+    """Unfinished runs store their data's digests, so this form must not change."""
+    if isinstance(value, tuple):
+        return TOKEN_SEPARATOR.join(map(str, value))
+    return value.written if isinstance(value, TrimmedLabel) else str(value)
+
+
 def read_splits(
-    task: type[Task],
+    task: type[TaskData],
     train: Data | None,
     dev: Data | None,
     test: Data | None,
@@ -52,7 +59,7 @@ def read_splits(
     if train is None and (dev is not None or test is not None or columns):
         raise NlpkitError("--dev, --test and --columns need --train.")
     rows, datasets = read_parts(task, train, dev, test, columns, skip_bad, **reading)
-    kept = rows["train"] if rows else _held(task, task.demo())
+    kept = rows["train"] if rows else _held(task, labelled_rows(task.demo(), task))
     dev_rows, test_rows = list(rows.get("dev", ())), list(rows.get("test", ()))
     if repeated := overlap(rows):
         if repeated == len(kept):
@@ -77,7 +84,7 @@ def read_splits(
 
 
 def read_parts(
-    task: type[Task],
+    task: type[TaskData],
     train: Data | None,
     dev: Data | None,
     test: Data | None,
@@ -99,7 +106,7 @@ def read_parts(
 
 
 def _require_labels(
-    task: type[Task], train: Sequence[Row], held: Sequence[Row], name: str, is_test: bool
+    task: type[TaskData], train: Sequence[Row], held: Sequence[Row], name: str, is_test: bool
 ) -> None:
     """Refuse held-out rows whose scores would mean nothing, as they lack the training labels."""
     if len(train[0]) == 1:
@@ -131,11 +138,11 @@ def _held_out(parts: Mapping[str, Sequence[Row]]) -> set[Row]:
     return {row_input(row) for name in ("dev", "test") for row in parts.get(name, ())}
 
 
-def _held(task: type[Task], rows: Iterable[Row]) -> Sequence[Row]:
-    return Corpus(rows) if issubclass(task, PretrainingTask) else list(rows)
+def _held(task: type[TaskData], rows: Iterable[Row]) -> Sequence[Row]:
+    return Corpus(rows) if task.self_supervised else list(rows)
 
 
-def _without(task: type[Task], rows: Sequence[Row], inputs: set[Row]) -> Sequence[Row]:
+def _without(task: type[TaskData], rows: Sequence[Row], inputs: set[Row]) -> Sequence[Row]:
     return _held(task, (row for row in rows if row_input(row) not in inputs))
 
 
@@ -162,11 +169,7 @@ def row_input(row: Row) -> Row:
     return row[:-1] or row
 
 
-def cell_text(cell: str | tuple[str, ...]) -> str:
-    return "".join(cell).replace(TOKEN_SEPARATOR, "")
-
-
-def row_texts(task: type[Task], rows: Sequence[Row]) -> Iterator[str]:
-    """What the tokenizer will read, which labels and tags are not."""
-    past = -1 if any(task.row_labels(rows)) else None
+def row_texts(task: type[TaskData], rows: Sequence[Row]) -> Iterator[str]:
+    """The texts that the tokenizer will read. It doesn't read labels, tags or numbers."""
+    past = -1 if task.columns[-1].kind == "number" or any(task.row_labels(rows)) else None
     return (cell_text(cell) for row in rows for cell in row[:past])

@@ -155,7 +155,9 @@ class Model:
         return self.evaluate_rows(rows, strict=True)
 
     def metrics_for(self, references: Sequence[Any]) -> dict[str, Metric]:
-        names = self.task.metrics_for(references, self.choices.model.metric)
+        names = self.choices.model.metric
+        if isinstance(self.task, EmbeddingTask):
+            names = list(self.task.metrics_for(references, names))
         return make_metrics({**self.choices.values, "metric": list(names)})
 
     def mistakes(self, evaluation: Evaluation) -> dict[str, Any]:
@@ -196,7 +198,9 @@ class Model:
             return self._measure(task, rows)
         inputs, references = self.questions(rows)
         metrics = self.metrics_for(references)
-        outputs = task.retrieve(inputs, references, self.embed, calibrate)
+        outputs = None
+        if isinstance(task, EmbeddingTask):
+            outputs = task.retrieve(inputs, references, self.embed, calibrate)
         if outputs is None:
             chunks = (own for _, _, own in self._output_chunks(inputs))
             outputs = [self._scored_part(output, metrics) for own in chunks for output in own]
@@ -225,7 +229,7 @@ class Model:
     def _scored_part(self, output: Any, metrics: dict[str, Metric]) -> Any:
         """Every row's output is kept, so of many classes' values only the highest are."""
         output = self.task.best_output(output)
-        if not isinstance(output, dict) or self.task.values_per_output <= _MOST_KEPT:
+        if not isinstance(output, dict) or len(self.task.facts.get("labels") or [0]) <= _MOST_KEPT:
             return output
         read = {metric.reads for metric in metrics.values()}
         return {
@@ -262,7 +266,8 @@ class Model:
 
         size = _GENERATED_CHUNK_ROWS if self.task.predicts_tokens() else _CHUNK_ROWS
         size = min(
-            size * self.task.backend.world, _CHUNK_VALUES // self.task.values_per_output or 1
+            size * self.task.backend.world,
+            _CHUNK_VALUES // len(self.task.facts.get("labels") or [0]) or 1,
         )
         chunks = _chunks(inputs, self.task.input_columns, size, self.task.columns[-1:])
         for task, chunk in tokenized_ahead(chunks, self.task):

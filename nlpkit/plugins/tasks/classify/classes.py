@@ -10,13 +10,12 @@ _FRACTION = re.compile(r"[-+]?\d*\.\d*[1-9]\d*|[-+]?\d+,[1-9]")
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
 _WAY_OUT = "If each different label really is one class, add --set labels_are_classes=true."
 
-MULTI_LABEL = "That is multi-label classification, and classify gives a text one label"
-
 
 def require_classes(counts: Counter[str]) -> None:
     if combined := _combination(list(counts)):
         raise NlpkitError(
-            f"The label {combined[:40]!r} combines several labels. {MULTI_LABEL}. {_WAY_OUT}"
+            f"The label {combined[:40]!r} combines several labels. That is multi-label "
+            f"classification, and classify gives a text one label. {_WAY_OUT}"
         )
     fraction = next(filter(_FRACTION.fullmatch, counts), None)
     if fraction and all(map(_NUMBER.fullmatch, counts)):

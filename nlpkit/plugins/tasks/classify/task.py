@@ -1,7 +1,7 @@
 """Label a text or a pair of texts, from one token's state in each of its windows."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from nlpkit.core.task import Column, Example, Export, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.tasks.classify import demo
-from nlpkit.plugins.tasks.classify.classes import MULTI_LABEL, require_classes, wrong_column
+from nlpkit.plugins.tasks.classify.classes import require_classes, wrong_column
 from nlpkit.plugins.tasks.classify.cross_encoders import (
     SCORE_FUNCTIONS,
     reading_facts,
@@ -50,11 +50,7 @@ class Classify(WindowedTask):
             ("sentence2", "question2", "hypothesis", "passage", "document", "title", "sentence"),
             optional=True,
         ),
-        Column(
-            "label",
-            ("category", "class", "target", "标签", "类别"),
-            takes=(str, int, bool, float, list),
-        ),
+        Column("label", ("category", "class", "target", "标签", "类别"), kind="label"),
     )
     metrics: tuple[str, ...] = ("accuracy", "f1")
     baseline_name = "commonest label"
@@ -77,23 +73,12 @@ class Classify(WindowedTask):
         return state
 
     @classmethod
-    def check(cls, row: Row) -> None:
-        if isinstance(row[-1], tuple):
-            raise NlpkitError(f"the label is a list. {MULTI_LABEL}")
-        if not row[-1].strip():
-            raise NlpkitError("the label is empty")
-
-    @classmethod
-    def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:
-        return (row[-1].strip() for row in rows)
-
-    @classmethod
     def looks_swapped(cls, rows: Sequence[Row]) -> bool:
         return 4 * len({row[0] for row in rows}) < len({row[-1] for row in rows})
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
-        counts = Counter(row[-1].strip() for row in rows)
+        counts = Counter(row[-1] for row in rows)
         if len(counts) < 2:
             raise NlpkitError(wrong_column(counts))
         if not settings.labels_are_classes:
@@ -105,7 +90,6 @@ class Classify(WindowedTask):
         self.labels: list[str] = self.facts["labels"]
         pairs = self.facts["pairs"] if self.settings.pairs is None else self.settings.pairs
         self.input_columns = self.columns[: 1 + pairs]
-        self.values_per_output = len(self.labels)
         self._score_function = score_function(self.facts)
         if len(self.labels) == 1:
             self.metrics = ("spearman",)
@@ -115,7 +99,7 @@ class Classify(WindowedTask):
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         classes = {label: n for n, label in enumerate(self.labels)}
         return [
-            Example((text, classes[row[-1].strip()]), count_tokens(text), cut=text[0].cut)
+            Example((text, classes[row[-1]]), count_tokens(text), cut=text[0].cut)
             for text, row in zip(self._windows([row[:-1] for row in rows]), rows, strict=True)
         ]
 
