@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import nlpkit
 from nlpkit.plugins.tasks.sms import demo
+from nlpkit.plugins.tasks.sms.restoring import Restorer, learn_disguises
 
 PAIRS = [
     *demo.rows(300),
@@ -16,6 +17,7 @@ PAIRS = [
     ("首充享豪礼吖", "首充即享豪礼"),
     ("给个👍", "给个赞"),
     ("点👍有礼", "点赞有礼"),
+    ("送💰啦", "送钱啦"),
     ("【商城】fr33 gift。", "商城free gift."),
 ]
 
@@ -84,6 +86,7 @@ def test_links_and_numbers_are_the_sources(source, output, expected, restore):
         ("请输入密玛", "请输入密码"),
         ("加VX10055501234", "加微信10055501234"),
         ("今天首充享豪礼吖", "今天首充即享豪礼"),
+        ("今天送💰啦", "今天送钱啦"),
         ("a fr33 ticket", "a free ticket"),
     ],
 )
@@ -110,6 +113,11 @@ def test_a_plain_message_is_kept(source, output, restore):
 
 def test_a_run_of_one_character_is_kept_out_of_a_disguised_message(restore):
     assert restore("茺值就送大礼，明天截止", "充值就送充充充充,明天截止") == "充值就送大礼,明天截止"
+
+
+def test_a_mark_beside_a_disguise_does_not_double_its_character():
+    restorer = Restorer(learn_disguises(demo.rows(1440)))
+    assert restorer("签到玲513元丶優惠券", "签到领513元优惠券") == "签到领513元优惠券"
 
 
 def rewritings(source):

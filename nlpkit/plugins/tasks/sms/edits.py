@@ -10,7 +10,7 @@ from rapidfuzz.distance import Levenshtein
 from nlpkit.helpers.text import IDEOGRAPH
 
 Known: TypeAlias = Mapping[str, Container[str]]
-"""For a character, those that it has been seen to stand for."""
+"""For each character, the characters that it has been seen to stand for."""
 
 # A longer stretch with nothing in common is no restoration, and is slow to align.
 _LONGEST_STRETCH = 48
@@ -44,6 +44,7 @@ def _aligned(old: str, new: str, known: Known) -> list[str]:
     best: list[tuple[int, tuple[str, ...]]] = [(10 * j, (new[:j],)) for j in range(len(new) + 1)]
     for character in old:
         dropping = 8 if IDEOGRAPH.match(character) else 6 if character.isalnum() else 2
+        dropping -= "" in known.get(character, ())  # In a tie, drop what the pairs have dropped.
         row = [(best[0][0] + dropping, (*best[0][1], ""))]
         for j, written in enumerate(new):
             *before, part = row[j][1]

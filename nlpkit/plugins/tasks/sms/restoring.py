@@ -161,7 +161,10 @@ class Restorer:
 
     def _is_taught(self, edit: _Edit) -> bool:
         """Whether the pairs made this edit, and mostly change the unit between these neighbours."""
-        return self._is_known(edit) and self._contexts.issuperset(edit.contexts)
+        # An emoji counts too, if it stands inside a phrase and not at its end.
+        is_inside = _is_emoji(edit.old[0]) and all(map(str.isalnum, edit.neighbours))
+        is_known = self._is_known(edit) or (is_inside and edit.new in self._plain.get(edit.old, ()))
+        return is_known and self._contexts.issuperset(edit.contexts)
 
     def _is_familiar(self, edit: _Edit) -> bool:
         """As `_is_taught`, but one letter or digit beside it will do, or its being rare."""
@@ -189,8 +192,11 @@ def _is_mark(text: str) -> bool:
 
 def _can_show_disguise(edit: _Edit) -> bool:
     """An emoji may spell a word by chance, as in 七点👌, which reads 七点赞."""
-    is_emoji = unicodedata.category(edit.old[0]) == "So" and not unicodedata.decomposition(edit.old)
-    return not is_emoji and edit.old not in _SENTENCE_MARKS
+    return not _is_emoji(edit.old[0]) and edit.old not in _SENTENCE_MARKS
+
+
+def _is_emoji(character: str) -> bool:
+    return unicodedata.category(character) == "So" and not unicodedata.decomposition(character)
 
 
 @cache

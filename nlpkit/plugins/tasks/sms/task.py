@@ -38,8 +38,10 @@ class UnilmSmsSettings(GeneratingSettings):
 class UnilmSms(GeneratingTask):
     Settings = UnilmSmsSettings
     columns = (
-        Column("disguised", ("raw_data", "source", "src", "input", "text", "原文", "变体")),
-        Column("restored", ("right_data", "target", "tgt", "output", "还原", "正确")),
+        Column(
+            "disguised", ("raw_data", "source", "src", "input", "text", "原文", "变体"), kind="text"
+        ),
+        Column("restored", ("right_data", "target", "tgt", "output", "还原", "正确"), kind="text"),
     )
     metrics = ("bleu", "rouge", "exact-match", "cer")
     output_kind = "rewrite"
@@ -85,7 +87,7 @@ class UnilmSms(GeneratingTask):
 
     @property
     def _longest_part(self) -> int:
-        """It leaves room for a restoration that is somewhat longer."""
+        """The longest part leaves room for a restoration that is somewhat longer than itself."""
         return self.target_room(0) * 9 // 20
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
@@ -100,7 +102,7 @@ class UnilmSms(GeneratingTask):
         return examples
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        # No longer than the messages that the model is used to.
+        # A part is no longer than the messages that the model was trained on.
         most = min(self._longest_part, max(self.facts["usual_longest_source"], _SHORTEST_WINDOW))
         split = [windows(source, self.tokenizer, most) for (source,) in inputs]
         sources = self.tokenizer.encode([window for parts in split for window in parts])
