@@ -11,6 +11,7 @@ from nlpkit.core.backbone import Backbone, Changes
 from nlpkit.core.registry import registry
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.engine.models.checkpoints import read_checkpoint
+from nlpkit.plugins.tasks.generation.layouts import PrefixLayout
 from nlpkit.testing.expecting import (
     backend_names,
     exact_backend,
@@ -20,6 +21,7 @@ from nlpkit.testing.expecting import (
 )
 from nlpkit.testing.tiny import tiny_model
 
+_LAYOUT = PrefixLayout(segment=0)
 _SOURCES = [[2, 9, 20, 31, 8, 3], [2, 11, 3]]
 _TARGETS = [[0, 12, 13, 14], [0, 15, 16, 17]]
 
@@ -34,7 +36,7 @@ def check_backbone(
     results = []
     for name in backend_names(backends):
         backbone = kind(checkpoint, exact_backend(name, device), Changes(dropout=0.0))
-        tokens = _pairs(backbone, _SOURCES, _TARGETS)
+        tokens = _pairs(backbone, _TARGETS)
         results.append(whole := _logits(backbone, tokens))
         alone = [_logits(backbone, tokens.rows(n, n + 1)) for n in range(len(_SOURCES))]
         expect_alike(whole, np.vstack(alone), "a sequence has the same states in a batch as alone")
@@ -58,16 +60,10 @@ def check_backbone(
     expect_alike(results[1:], results[:-1], "the backends agree")
 
 
-def _target_flow(targets: Sequence[Sequence[int]], firsts: Array) -> Tokens:
-    flow = Tokens.bidirectional(targets)
-    order, positions = flow.positions + 1, flow.positions + firsts.repeat(flow.lengths)
-    return replace(flow, positions=positions, levels=order, reaches=order)
-
-
-def _pairs(backbone: Backbone, sources: list[list[int]], targets: list[list[int]]) -> Tokens:
-    source = Tokens.bidirectional(sources)
+def _pairs(backbone: Backbone, targets: list[list[int]]) -> Tokens:
+    source = Tokens.bidirectional(_SOURCES)
     firsts = source.lengths * (backbone.decoder_start is None)
-    return Tokens.join(source, _target_flow(targets, firsts))
+    return Tokens.join(source, _LAYOUT.target_flow(targets, firsts))
 
 
 def _logits(backbone: Backbone, tokens: Tokens, cache: Any = None, wanted: Any = None) -> Array:
@@ -78,14 +74,13 @@ def _logits(backbone: Backbone, tokens: Tokens, cache: Any = None, wanted: Any =
 def _check_cache(backbone: Backbone, expected: Array) -> None:
     """Start with one target token, swap and repeat the rows, then feed the rest one at a time."""
     cache, rows = backbone.cache(len(_SOURCES)), np.array([1, 0, 0])
-    tokens = _pairs(backbone, _SOURCES, [target[:1] for target in _TARGETS])
+    tokens = _pairs(backbone, [target[:1] for target in _TARGETS])
     found = [_logits(backbone, tokens, cache)[tokens.levels > 0][rows]]
     cache.lengths = tokens.positions[tokens.levels > 0] + 1
     cache.select(rows)
     for column in np.array(_TARGETS)[rows, 1:].T:
-        found.append(
-            _logits(backbone, _target_flow(column[:, None].tolist(), cache.lengths), cache)
-        )
+        tokens = _LAYOUT.target_flow(column[:, None].tolist(), cache.lengths)
+        found.append(_logits(backbone, tokens, cache))
         cache.lengths = cache.lengths + 1
     expected = expected.reshape(len(_SOURCES), len(found), -1)[rows]
     expect_alike(np.stack(found, axis=1), expected, "cached steps equal one uncached pass")

@@ -9,7 +9,9 @@ import numpy as np
 
 from nlpkit.core.backbone import ABILITIES
 from nlpkit.core.registry import registry
-from nlpkit.core.task import PretrainingTask, Row, Task
+from nlpkit.core.task import Row, Task
+from nlpkit.engine.data.cells import cell_text
+from nlpkit.engine.data.readers import labelled_rows
 from nlpkit.engine.inference.model import Model, load
 from nlpkit.engine.models.loading import prepare_task
 from nlpkit.engine.models.run_folder import RunFolder
@@ -41,7 +43,7 @@ def check_task(
     Returns the scores on those same rows, by model type and backend.
     """
     kind: type[Task] = registry().load("task", name)
-    rows = list(rows or kind.demo()[:_ROWS])
+    rows = labelled_rows(rows or kind.demo()[:_ROWS], kind)
     recipe = {"max_steps": 20, "batch_size": len(rows), "lr": 5e-3, "weight_decay": 0, "dropout": 0}
     families = {name: registry().load("backbone", name).family for name in model_types}
     suited = [name for name, family in families.items() if kind.needs in ABILITIES[family]]
@@ -49,7 +51,7 @@ def check_task(
     scores = {}
     with tempfile.TemporaryDirectory() as scratch:
         for model_type in suited:
-            texts = (text for row in rows for text in row)
+            texts = (cell_text(cell) for row in rows for cell in row)
             backbone = tiny_model(Path(scratch) / model_type, model_type, texts)
             first_losses = []
             for backend in backend_names(backends):
@@ -92,12 +94,12 @@ def _train(
 
 def _check_use(model: Model, rows: list[Row], backends: Sequence[str]) -> dict[str, float]:
     def results(own: Model) -> Any:
-        if isinstance(own.task, PretrainingTask):
+        if own.task.self_supervised:
             return own.evaluate_rows(rows).metrics
         return own.predict(own.questions(rows)[0])
 
     together, device = results(model), model.task.backend.device
-    if not isinstance(model.task, PretrainingTask):
+    if not model.task.self_supervised:
         inputs = model.questions(rows)[0]
         expect(len(together) == len(inputs), "there is one output for each input")
         alone = [model.predict([row])[0] for row in inputs[:3]]

@@ -10,13 +10,15 @@ from nlpkit.plugins.decoders.rules import RuleSettings, apply_rules, best_cells,
 
 
 class BeamSettings(RuleSettings):
-    beams: PositiveInt = Field(4, description="The search's width")
-    n: PositiveInt = Field(1, description="Results, best first")
-    length_penalty: float = Field(1.0, description="α")
+    beams: PositiveInt = Field(4, description="How many hypotheses the search keeps")
+    n: PositiveInt = Field(1, description="How many results to give, best first")
+    length_penalty: float = Field(1.0, description="The exponent α. Higher favours longer outputs")
     length_penalty_style: Literal["transformers", "ernie-gen"] = Field(
-        "transformers", description="Divide by length^α, or by ((5 + length) / 6)^α"
+        "transformers", description="Divide a score by length^α, or by ((5 + length) / 6)^α"
     )
-    early_stopping: bool | Literal["never"] = Field(False, description="As in transformers")
+    early_stopping: bool | Literal["never"] = Field(
+        False, description="Stop once `beams` hypotheses have ended, as in transformers"
+    )
 
     @model_validator(mode="after")
     def _enough_beams(self) -> Self:
@@ -35,7 +37,7 @@ class Beam(Decoder):
 
     def decode(self, step: Step) -> list[list[list[int]]]:
         beams, ops, ends = self.settings.beams, step.backend, step.end_ids
-        # Enough candidates are left even if every beam ends, in every way.
+        # Enough candidates are left even if every beam chooses every end token.
         width = (1 + len(ends)) * beams
         finished: list[list[tuple[float, list[int]]]] = [[] for _ in step.sources]
         owners = np.arange(len(finished))

@@ -14,7 +14,7 @@ from nlpkit.plugins.decoders.rules import RuleSettings, apply_rules
 
 
 class LookaheadSettings(RuleSettings):
-    lookahead: PositiveInt = Field(7, description="Tokens chosen on the device between two waits")
+    lookahead: PositiveInt = Field(7, description="Tokens that a GPU chooses before the host waits")
 
 
 class DeviceDrafter(Drafter):

@@ -14,17 +14,18 @@ from nlpkit.core.tokens import Array
 
 
 class RuleSettings(Settings):
-    min_length: NonNegativeInt = Field(0, description="Tokens before the end is allowed")
+    min_length: NonNegativeInt = Field(0, description="The fewest tokens in an output")
     repetition_penalty: PositiveFloat = Field(
         1.0, description="Above 1, lowers the scores of tokens already output"
     )
-    no_repeat_ngram: NonNegativeInt = Field(0, description="No n-gram of this size comes twice")
+    no_repeat_ngram: NonNegativeInt = Field(0, description="Forbid repeating n-grams of this size")
     repeat_source: bool = Field(
-        False, description="Exempt the source's n-grams from that, so a name can be copied again"
+        False,
+        description="Exempt the source's n-grams from no_repeat_ngram",
     )
-    forced_first_id: NonNegativeInt | None = Field(None, description="The first token")
+    forced_first_id: NonNegativeInt | None = Field(None, description="A token that must come first")
     forced_last_id: NonNegativeInt | None = Field(
-        None, description="The last token, if the length limit is reached"
+        None, description="A token that must come last, if the length limit is reached"
     )
 
 

@@ -14,9 +14,9 @@ from nlpkit.plugins.decoders.rules import RuleSettings, apply_rules, best_cells,
 
 
 class SamplingSettings(RuleSettings):
-    n: PositiveInt = Field(1, description="Results, drawn without replacement so that they differ")
-    temperature: PositiveFloat = Field(1.0, description="Divides the scores")
-    top_k: NonNegativeInt = Field(50, description="Keep the likeliest tokens only; 0 keeps all")
+    n: PositiveInt = Field(1, description="How many different samples to draw")
+    temperature: PositiveFloat = Field(1.0, description="Higher gives more varied samples")
+    top_k: NonNegativeInt = Field(50, description="Keep only this many tokens; 0 keeps all")
     top_p: float = Field(1.0, gt=0, le=1, description="Keep the likeliest up to this probability")
     seed: NonNegativeInt = Field(0, description="The same seed and text give the same samples")
 

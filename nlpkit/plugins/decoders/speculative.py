@@ -8,7 +8,8 @@ from nlpkit.plugins.decoders.greedy import Drafter, Greedy
 
 # What a pass costs before any token, in tokens: reading the weights, and starting each operation.
 _FIXED_COST = {"cpu": 40, "gpu": 2000}
-# Few, as a framework prepares for each new shape. With the token before, they fill rows of six.
+# The lengths are few, because a framework prepares for each new shape. A long draft plus its
+# preceding token is a multiple of the kernel's 6-row tile.
 _DRAFT_LENGTHS = np.array([0, 1, 2, 3, 5, 11, 17, 23])
 _LONGEST_MATCH = 4
 # Copied stretches come and go, so the chance that a drafted token is kept forgets quickly.
@@ -26,7 +27,7 @@ class SourceDrafter(Drafter):
         self._step = step
         self._sources = [np.array(source) for source in step.sources]
         self._cursors = [(0, 0) for _ in step.sources]
-        """An output's length, and where in the source it had then got to."""
+        """For each output, its length at the last draft and its place in the source then."""
         self._guesses: list[list[int]] = [[] for _ in step.sources]
         self._hits, self._tries = 4.5, 5.0
         self._unchecked: Array | None = None
@@ -59,7 +60,7 @@ class SourceDrafter(Drafter):
         return int(_DRAFT_LENGTHS[(gains[_DRAFT_LENGTHS] / costs).argmax()])
 
     def _place(self, output: Array, owner: int) -> int:
-        """Where the source goes on: after the best match of the output's end, near where due."""
+        """Where to draft from: after the best match of the output's end, near the last place."""
         source, (length, cursor) = self._sources[owner], self._cursors[owner]
         places = np.arange(len(source) + 1)
         merit = -0.15 * np.minimum(abs(places - cursor - (len(output) - length)), 14)

@@ -31,7 +31,7 @@ class ErnieGenSettings(GeneratingSettings):
         0.0, ge=0, le=1, description="Share of target tokens that the model sees replaced"
     )
     noise_with: Literal["random", "token"] = Field(
-        "random", description="Random tokens, or [NOISE], or [MASK] if there is none"
+        "random", description="The noise: random tokens, or [NOISE] ([MASK] if there is none)"
     )
 
 
@@ -40,6 +40,7 @@ class ErnieGen(GeneratingTask):
     needs = "infilling"
     special_tokens = ("end", "mask")
     output_kind = "continuation"
+    cut_warning = "Long texts are continued from their last {} tokens."
     columns = (
         Column("source", ("src", "input", "prompt", "text", "content", "原文", "上文")),
         Column(
@@ -67,7 +68,7 @@ class ErnieGen(GeneratingTask):
 
     @classmethod
     def looks_swapped(cls, rows: Sequence[Row]) -> bool:
-        """Where a text and its continuation meet, the two characters are a pair seen elsewhere."""
+        """In the right order, the two characters where the texts meet are a familiar pair."""
         seen = {text[n : n + 2] for row in rows for text in row for n in range(len(text) - 1)}
         forward = sum(row[0][-1] + row[-1][0] in seen for row in rows)
         backward = sum(row[-1][-1] + row[0][0] in seen for row in rows)
@@ -84,9 +85,7 @@ class ErnieGen(GeneratingTask):
 
     def cut(self, source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
         """A continuation follows the source's end, so that is the part to keep."""
-        kept, target = super().cut(
-            source[: self.settings.max_source_length], target[: self.settings.max_target_length]
-        )
+        kept, target = super().cut(source, target)
         return source[len(source) - len(kept) :], target
 
     def vary(self, example: Example, rng: np.random.Generator, progress: float) -> Example:
@@ -97,16 +96,15 @@ class ErnieGen(GeneratingTask):
         return replace(example, data=example.data._replace(fed=fed))
 
     def spell(self, source: Sequence[int], output: Sequence[int]) -> str:
-        """A language model's first piece shows whether it has a space only after other text."""
+        """Decode after the source's last character, or the output would lose a leading space."""
         decode = self.tokenizer.decode
         if not self.facts.get("published"):
             return decode(output)
         [before] = self.tokenizer.encode([decode(source[-_MOST_TOKENS_A_CHARACTER:])[-1:]])
         return decode([*before, *output])[len(decode(before)) :]
 
-    def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        texts = [joined(source) for (source,) in inputs]
-        return self.write(texts, batch_size, "Long texts are continued from their last {} tokens.")
+    def source_texts(self, inputs: Row) -> list[str]:
+        return list(map(joined, inputs))
 
 
 def infilling_layout(backbone: Backbone, tokenizer: Tokenizer) -> InfillingLayout:

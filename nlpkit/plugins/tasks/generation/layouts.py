@@ -12,7 +12,7 @@ Ids = Sequence[Sequence[int]]
 
 
 class Layout(ABC):
-    """A source sees itself. The target's flow follows it, causally."""
+    """A source's tokens all see each other. The target follows the source, and is causal."""
 
     opening: tuple[int, ...] = ()
     """Fed before a target's first token. With none, the source's last token predicts that one."""
@@ -22,21 +22,24 @@ class Layout(ABC):
     def __init__(self, segment: int, decoder_start: int | None = None) -> None:
         self.segment = segment
         self.shares_positions = decoder_start is None
-        """Otherwise the target has a stack of its own, in which it counts from 0."""
+        """False if the target has a stack of its own, in which its positions count from 0."""
         if decoder_start is not None:
             self.opening = (decoder_start,)
 
     @abstractmethod
     def continuation(self, fed: Ids, first_positions: Array) -> Tokens:
-        """Tokens that append `fed`. A row's last len(fed[row]) predict what follows each."""
+        """The tokens that append `fed`. A row's last len(fed[row]) predict what follows each."""
 
     def whole(self, sources: Ids, targets: Ids) -> tuple[Tokens, Array]:
         """One pass over pairs, and the tokens whose states predict each target and its end."""
-        source_flow = Tokens.bidirectional(sources)
+        source_flow = self.source_flow(sources)
         fed = [[*self.opening, *target] for target in targets]
         first_positions = source_flow.lengths * self.shares_positions
         tokens = Tokens.join(source_flow, self.continuation(fed, first_positions))
         return tokens, last_tokens(tokens, np.array([len(target) + 1 for target in targets]))
+
+    def source_flow(self, sources: Ids) -> Tokens:
+        return Tokens.bidirectional(sources)
 
     def target_flow(self, fed: Ids, first_positions: Array) -> Tokens:
         flow = Tokens.bidirectional(fed)

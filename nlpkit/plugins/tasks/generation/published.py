@@ -49,7 +49,7 @@ GENERATION_KEYS = {
     *("exponential_decay_length_penalty", "renormalize_logits", "forced_decoder_ids"),
     *("stop_strings", "min_p", "epsilon_cutoff", "eta_cutoff"),
 }
-"""Those that an older model keeps in config.json, among the keys of its architecture."""
+"""The settings that an older model keeps in config.json, among the keys of its architecture."""
 PUBLISHED_FACTS = (
     *("published", "banned_ids", "end_ids", "decoder_start", "total_lengths", "instructions"),
 )
@@ -58,7 +58,7 @@ TRANSLATES = ("ForConditionalGeneration", "WithLMHeadModel")
 
 
 def published_generator(checkpoint: Checkpoint, folder: Path, kinds: tuple[str, ...]) -> TaskState:
-    """Ready for use if its architecture's name ends in one of `kinds`."""
+    """The state is trained if the architecture's name ends in one of `kinds`."""
     config = checkpoint.config
     if not any(name.endswith(kinds) for name in config.get("architectures") or []):
         return TaskState()

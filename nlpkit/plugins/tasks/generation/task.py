@@ -1,15 +1,15 @@
-"""The base of tasks that turn a source into a target."""
+"""The base of tasks that turn a source into a target. See docs/plugins/generating.md."""
 
 import copy
 import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise, takewhile
+from itertools import chain, groupby, islice, pairwise, takewhile
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Decoder
@@ -47,13 +47,22 @@ class GeneratingSettings(Settings):
         description="The copy mechanism. Default: on for encoders, off for backbones that generate",
     )
     label_smoothing: float = Field(
-        0.0, ge=0, lt=1, description="Applied to the vocabulary's distribution"
+        0.0, ge=0, lt=1, description="Label smoothing, applied to the vocabulary's distribution"
     )
     max_length: int = Field(
         512,
         ge=16,
         description="Positions for source and target together, or for each in an encoder-decoder, "
         "up to the backbone's limit",
+    )
+
+
+class LengthSettings(GeneratingSettings):
+    max_source_length: PositiveInt | None = Field(
+        None, description="Tokens kept from a source's start. Default: as many as fit"
+    )
+    max_target_length: PositiveInt | None = Field(
+        None, description="The most tokens in an output. Default: half of max_length"
     )
 
 
@@ -65,18 +74,21 @@ class Pair(NamedTuple):
 
 
 class GeneratingTask(Task):
-    Settings: ClassVar[type[Settings]] = GeneratingSettings
+    """A subclass needs only `columns` and `metrics`. Its inputs together make the source."""
+
+    Settings: ClassVar[type[Settings]] = LengthSettings
     needs = "source-to-target"
     tokenizer_name = "lossless"
     decoder_name: ClassVar[str | None] = "speculative"
     most_dev_rows = 200
     baseline_name = "copy the source"
     output_kind = "text"
+    cut_warning = "Texts longer than {} tokens are read only that far."
     decoder: Decoder
 
     @classmethod
     def inherit(cls, earlier: TaskState, facts: dict[str, Any]) -> TaskState:
-        """Of a published model's ways of generating, training keeps only the prefix."""
+        """Training drops a published model's generation settings, except for its prefix."""
         kept = {key: value for key, value in earlier.facts.items() if key not in PUBLISHED_FACTS}
         return super().inherit(replace(earlier, facts=kept), facts)
 
@@ -94,7 +106,7 @@ class GeneratingTask(Task):
         self.opening = tokenizer.opening or ([self.end_id] if copies else [])
         self.closing = [] if published and backbone.family == "decoder" else [self.end_id]
         self.lead = [] if published or self.layout.shares_positions else tokenizer.opening
-        """What begins every target. BART's begin with the start token."""
+        """The tokens that begin every target, such as BART's start token."""
         self.banned_ids = (
             self.facts.get("banned_ids", [])
             if published
@@ -117,11 +129,11 @@ class GeneratingTask(Task):
         return PrefixLayout(min(1, self.backbone.segment_count - 1), start)
 
     def target_room(self, source_length: int) -> int:
-        """The most tokens that fit in a target beside such a source, its end token apart."""
-        shared = self.layout.shares_positions
-        return (
-            self._source_room - source_length if shared else self._positions
-        ) - self._target_frame
+        """The most tokens that fit in a target beside such a source, without its end token."""
+        room = (
+            self._source_room - source_length if self.layout.shares_positions else self._positions
+        )
+        return room - self._target_frame
 
     @property
     def longest_output(self) -> int:
@@ -130,7 +142,7 @@ class GeneratingTask(Task):
     @property
     def max_length(self) -> int:
         """The most tokens of a source that are read, with its special tokens."""
-        return len(self.enclosed(self.parts_read([[0] * self._positions]))[0])
+        return len(self.enclosed(self._parts_read([[[0] * self._positions]])[0])[0])
 
     @property
     def total_lengths(self) -> dict[str, int]:
@@ -147,46 +159,82 @@ class GeneratingTask(Task):
     def prefix(self) -> str:
         return ""
 
+    def source_texts(self, inputs: Row) -> list[str]:
+        """The texts that make a row's source. Each is tokenized and shortened by itself."""
+        return [joined(cell) if isinstance(cell, tuple) else str(cell) for cell in inputs]
+
+    def target_texts(self, reference: Any) -> Sequence[str]:
+        return [reference] if isinstance(reference, str) else list(reference)
+
+    def join(self, parts: Ids) -> list[int]:
+        """A source, from the ids of its texts. The end token separates them."""
+        return [token for part in parts for token in (self.end_id, *part)][1:]
+
     def cut(self, source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
-        """Shorten the longer side until both fit. Ties cut the source."""
+        """Apply the length settings, then shorten the longer side until both fit."""
+        source = source[: getattr(self.settings, "max_source_length", None)]
+        target = target[: getattr(self.settings, "max_target_length", None)]
         room = self.target_room(0)
         if not self.layout.shares_positions:
             return source[: self._source_room], target[:room]
         target = target[: max(room - len(source), (room + 1) // 2)]
         return source[: room - len(target)], target
 
-    def parts_read(self, sources: Ids) -> list[list[int]]:
+    def _shortened(self, parts: Ids, target: list[int]) -> Ids:
+        """What fits of a source's texts beside the target. The longest text is cut first."""
+        if len(parts) == 1:
+            return [self.cut(list(parts[0]), target)[0]]
+        whole, kept = self.join(parts), list(parts)
+        room = max(0, sum(map(len, parts)) - len(whole) + len(self.cut(whole, target)[0]))
+        for done, n in enumerate(sorted(range(len(parts)), key=lambda n: len(parts[n]))):
+            kept[n] = parts[n][: room // (len(parts) - done)]
+            room -= len(kept[n])
+        return kept
+
+    def _parts_read(self, sources: Sequence[Ids]) -> list[Ids]:
         """What `write` keeps of each source. Asking for a longer output doesn't shorten it."""
         own = copy.copy(self)
         own.settings = self.settings.model_copy(update={"max_target_length": self._own_limit})
         room = [0] * own.longest_output
-        return [own.cut(list(source), room)[0] for source in sources]
+        return [own._shortened(parts, room) for parts in sources]
 
-    def source_text(self, row: Row) -> tuple[str, str]:
-        """The prefix and the text that `predict` gives to `write`, for an input."""
-        return self.prefix, joined(row[0])
+    def _tokenized(self, sources: Sequence[Sequence[str]]) -> list[Ids]:
+        ids = iter(self.tokenizer.encode(list(chain.from_iterable(sources))))
+        return [list(islice(ids, len(texts))) for texts in sources]
 
     def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
-        prefixed = list(map(self.source_text, inputs))
-        whole = self.tokenizer.encode(list(map("".join, prefixed)))
-        places = self.parts_read([range(len(ids)) for ids in whole])
-        return [
-            None if len(kept) == len(ids) else self._characters_at(kept, *parts)
-            for kept, ids, parts in zip(places, whole, prefixed, strict=True)
-        ]
+        sources = list(map(self.source_texts, inputs))
+        wholes = [[range(len(ids)) for ids in parts] for parts in self._tokenized(sources)]
+        counts: list[int | None] = []
+        for row, *parts in zip(inputs, sources, wholes, self._parts_read(wholes), strict=True):
+            unread = [
+                self._characters_outside(kept, text)
+                for text, whole, kept in zip(*parts, strict=True)
+                if len(kept) < len(whole)
+            ]
+            # Counting back from the inputs' length leaves out a prefix that the task has added.
+            total = sum(len(joined(cell)) for cell in row if isinstance(cell, str | tuple))
+            counts.append(max(0, total - sum(unread)) if unread else None)
+        return counts
 
-    def _characters_at(self, places: list[int], prefix: str, text: str) -> int:
-        """The characters of `text` that lie wholly in this run of its tokens."""
+    def _characters_outside(self, places: Sequence[int], text: str) -> int:
+        """How many of the text's characters don't lie wholly in this run of its tokens."""
         if not places:
-            return 0
-        spans = self.tokenizer.offsets(prefix + text)
+            return len(text)
+        spans = self.tokenizer.offsets(text)
         before, after = spans[: places[0]], spans[places[-1] + 1 :]
-        start = max(len(prefix), before[-1][1] if before else 0)
-        return max(0, (after[0][0] if after else len(prefix + text)) - start)
+        return (before[-1][1] if before else 0) + (len(text) - after[0][0] if after else 0)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
-        sources, targets = (self.tokenizer.encode(texts) for texts in zip(*rows, strict=True))
-        return list(map(self.example, sources, targets))
+        """A row with several references gives an example for each."""
+        rows = [(*row[:-1], target) for row in rows for target in self.target_texts(row[-1])]
+        sources = self._tokenized([self.source_texts(row[:-1]) for row in rows])
+        targets, examples = self.tokenizer.encode([row[-1] for row in rows]), []
+        for parts, target in zip(sources, targets, strict=True):
+            kept = self._shortened(parts, target)
+            example = self.example(self.join(kept), target)
+            examples.append(example if kept == parts else replace(example, cut=True))
+        return examples
 
     def example(self, whole_source: list[int], whole_target: list[int]) -> Example:
         source, target = self.cut(whole_source, whole_target)
@@ -219,7 +267,7 @@ class GeneratingTask(Task):
         return ops.sum(token_losses(self.backbone, pointing.states, labels, smoothing, pointing))
 
     def baseline(self, inputs: Sequence[Row]) -> list[Any]:
-        return [source for (source,) in inputs]
+        return [max(self.source_texts(row), key=len) for row in inputs]
 
     def best_output(self, output: Any) -> Any:
         return output if isinstance(output, str) else output[0]
@@ -249,11 +297,11 @@ class GeneratingTask(Task):
             for source, limit in zip(sources, limits, strict=True)
         ]
         pending = sorted({job for job in jobs if job[0]}, key=lambda job: (-len(job[0]), job))
-        # A decoder has one minimum, so prompts that fall short by different amounts go apart.
+        # `min_length` includes the prompt, so batch prompts by how many tokens they still need.
         least = self.total_lengths.get("min_length", 0) - len(self.opening)
         done, most_tokens = {}, _MOST_SOURCE_TOKENS[self.backend.device]
         for owed, group in groupby(pending, lambda job: max(0, least - len(job[0]))):
-            decoder = self.decoder_with_minimum(owed) if owed else self.decoder
+            decoder = self._decoder_with_minimum(owed) if owed else self.decoder
             for batch in batches(list(group), lambda job: len(job[0]), batch_size, most_tokens):
                 step = self.step([source for source, _ in batch], [limit for _, limit in batch])
                 for job, outputs in zip(batch, decoder.decode(step), strict=True):
@@ -273,18 +321,24 @@ class GeneratingTask(Task):
                 self.warn_once("Some outputs are cut off. To allow more, raise max_target_length.")
         return self.spell(source, output)
 
-    def decoder_with_minimum(self, length: int) -> Decoder:
+    def _decoder_with_minimum(self, length: int) -> Decoder:
         return type(self.decoder)(self.decoder.settings.model_copy(update={"min_length": length}))
 
     def spell(self, source: Sequence[int], output: Sequence[int]) -> str:
         return self.tokenizer.decode(output)
 
-    def write(self, texts: Sequence[str], batch_size: int, cut_warning: str) -> list[Any]:
-        """Each text's output. `cut_warning` has {} for the tokens kept of a long text."""
-        whole = self.tokenizer.encode(texts)
-        sources = self.parts_read(whole)
-        if cut := [len(s) for s, w in zip(sources, whole, strict=True) if len(s) < len(w)]:
-            self.warn_once(cut_warning.format(cut[0]))
+    def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
+        return self.write(list(map(self.source_texts, inputs)), batch_size)
+
+    def write(
+        self, texts: Sequence[str | Sequence[str]], batch_size: int, cut_warning: str = ""
+    ) -> list[Any]:
+        """The output for each source, which is given as one text or as several."""
+        wholes = self._tokenized([[text] if isinstance(text, str) else text for text in texts])
+        read = self._parts_read(wholes)
+        sources = [self.join(parts) if any(parts) else [] for parts in read]
+        if cut := [len(s) for s, a, b in zip(sources, read, wholes, strict=True) if a != b]:
+            self.warn_once((cut_warning or self.cut_warning).format(cut[0]))
         limits = [self.longest_output] * len(sources)
         if most := self.total_lengths.get("max_length"):
             limits = [most - len(prompt) for prompt in self.enclosed(sources)]
@@ -325,6 +379,8 @@ class GeneratingTask(Task):
         described = {k: v for k, v in checkpoint.config.items() if k not in GENERATION_KEYS}
         if prefix := self.prefix:
             logger.warning("Put %r before each text that you give the exported model.", prefix)
+        if self.input_columns[1:]:
+            logger.warning("Give the exported model one text a row, joined as the task joins it.")
         described["task_specific_params"] = {"summarization": {"prefix": prefix}}
         return Export(
             replace(checkpoint, config=described),

@@ -12,26 +12,22 @@ from pydantic import Field, PositiveInt
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
-from nlpkit.core.task import Column, Example, Row, TaskState
+from nlpkit.core.task import Column, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tasks.generation.published import CONTINUES, TRANSLATES, published_generator
-from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask, joined
+from nlpkit.plugins.tasks.generation.task import GeneratingTask, LengthSettings, joined
 from nlpkit.plugins.tasks.pegasus import demo
 
 _USUAL_LONGEST_OUTPUT = 128
 _T5_INSTRUCTION = re.compile(r"\s*(summarize|translate (\w+ )*to \w+):", re.IGNORECASE)
-_CUT = "Texts longer than {} tokens are read only that far."
 
 
-class PegasusSettings(GeneratingSettings):
-    max_source_length: PositiveInt | None = Field(
-        None, description="Tokens kept from a source's start. Default: as many as fit"
-    )
+class PegasusSettings(LengthSettings):
     max_target_length: PositiveInt | None = Field(
         None,
-        description="The most tokens in a summary. Default: a published model's own, or half as "
-        "many again as 99% of the training summaries have",
+        description="The most tokens in a summary. Default: a published model's own limit, or "
+        "1.5 times the 99th percentile of the training summaries' lengths",
     )
     prefix: str | None = Field(
         None, description="Text put before every source. Default: the model's own, such as T5's"
@@ -62,7 +58,7 @@ class Pegasus(GeneratingTask):
 
     @classmethod
     def default_tokenizer(cls, family: str) -> str:
-        """A backbone that already writes does so best in its own tokens."""
+        """A backbone that was pretrained to generate does best with its own tokenizer."""
         return "lossless" if family == "encoder" else "pretrained"
 
     @classmethod
@@ -92,22 +88,17 @@ class Pegasus(GeneratingTask):
         usual = self.facts.get("longest_output", _USUAL_LONGEST_OUTPUT)
         return int(self.settings.max_target_length or usual)
 
-    def cut(self, source: list[int], target: list[int]) -> tuple[list[int], list[int]]:
-        limits = self.settings.max_source_length, self.settings.max_target_length
-        return super().cut(source[: limits[0]], target[: limits[1]])
-
-    def encode(self, rows: Sequence[Row]) -> list[Example]:
-        pairs = [(self._source(row), title) for row in rows for title in _references(row[1])]
-        return super().encode(pairs)
+    def target_texts(self, reference: Any) -> Sequence[str]:
+        return _references(reference)
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        texts = list(map(self._source, inputs))
+        texts = [self.source_texts(row)[0] for row in inputs]
         instructions = list(map(self._instruction, texts))
         outputs: dict[str, Any] = {}
         for instruction in dict.fromkeys(instructions):
             part = [t for t, own in zip(texts, instructions, strict=True) if own == instruction]
             task = self if instruction is None else self._following(instruction)
-            outputs.update(zip(part, task.write(part, batch_size, _CUT), strict=True))
+            outputs.update(zip(part, task.write(part, batch_size), strict=True))
         return [outputs[text] for text in texts]
 
     def _instruction(self, text: str) -> str | None:
@@ -118,7 +109,7 @@ class Pegasus(GeneratingTask):
         return str(max(filter(text.startswith, others), key=len))
 
     def _following(self, instruction: str) -> "Pegasus":
-        """This task with another instruction's settings, wherever the user has kept a summary's.
+        """A copy of the task with this instruction's settings, but for those the user changed.
 
         Held to a summary's least length, T5 would pad a translation with inventions.
         """
@@ -151,16 +142,13 @@ class Pegasus(GeneratingTask):
         given = self.settings.prefix
         return str(self.facts.get("prefix", "") if given is None else given)
 
-    def _source(self, row: Row) -> str:
-        return "".join(self.source_text(row))
-
-    def source_text(self, row: Row) -> tuple[str, str]:
-        prefix, text = super().source_text(row)
+    def source_texts(self, inputs: Row) -> list[str]:
+        prefix, text = self.prefix, joined(inputs[0])
         if prefix and self.facts.get("published") and self.settings.prefix is None:
             if _T5_INSTRUCTION.match(text):
-                return "", text.lstrip()
+                return [text.lstrip()]
             self.warn_once(f"{prefix!r} is put before each text. To stop that, add --set prefix=")
-        return (prefix, text) if text.strip() else ("", "")
+        return [prefix + text if text.strip() else ""]
 
 
 def _references(cell: str | tuple[str, ...]) -> list[str]:

@@ -92,7 +92,7 @@ class ErniePretrain(PassageTask, EncodingTask):
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
-        # Those that are slowest to learn come first, and so get the most steps.
+        # The objectives that are slowest to learn come first, and so get the most steps.
         stages = settings.stages or [
             ["masking"],
             ["distance", "relevance"][: 1 + bool(settings.relevance)],
@@ -185,7 +185,7 @@ class ErniePretrain(PassageTask, EncodingTask):
         tokens = replace(tokens, segments=segments, tasks=task_ids.repeat(tokens.lengths))
         states = self.backbone.forward(tokens)
         found = defaultdict(list)
-        # A backbone with few layers learns far sooner from these than from its start token.
+        # A backbone with few layers learns far sooner from mean states than from its start token.
         means = pool(self.backend, states, tokens, ["mean"], skip=0)
         for row, asked in enumerate(batch):
             for name, (places, labels) in asked.labels.items():

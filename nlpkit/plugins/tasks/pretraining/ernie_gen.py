@@ -27,9 +27,9 @@ _ID_BITS = 20
 
 class FragmentSettings(PassageSettings, GeneratingSettings):
     use_copy: Literal[False] = Field(
-        False, alias="copy", frozen=True, description="Off: a pointer would show a span's tokens"
+        False, alias="copy", frozen=True, description="Always off: copying would reveal a span"
     )
-    target_share: float = Field(0.25, gt=0, lt=1, description="Share of a passage in fragments")
+    target_share: float = Field(0.25, gt=0, lt=1, description="Share of a passage in the target")
     noise: float = Field(
         0.05, ge=0, le=1, description="Share of target tokens that the model sees replaced"
     )
@@ -76,7 +76,7 @@ class ErnieGenPretrain(PassageTask, GeneratingTask):
         return replace(example, data=example.data._replace(fed=fed), tokens=tokens)
 
     def flows(self, pairs: Sequence[Pair]) -> tuple[Tokens, Array]:
-        """Source, target, word queries, span queries; and the word's and the span's queries."""
+        """The source, target, word queries and span queries, and the indices of the queries."""
         layout = self.layout
         sources = Tokens.bidirectional(self.enclosed([pair.source for pair in pairs]))
         fed = [[*layout.opening, *(pair.fed or pair.target)] for pair in pairs]

@@ -24,17 +24,20 @@ class GapSettings(PassageSettings, GeneratingSettings):
     selection: Literal["lead", "random", "independent", "sequential", "rouge-l"] = Field(
         "independent", description="Which sentences become the target"
     )
-    count_repeats: bool = Field(True, description="In the scores. The paper's Orig, or else Uniq")
+    count_repeats: bool = Field(
+        True,
+        description="Count repeated words when scoring sentences: the paper's Orig, or else Uniq",
+    )
     gap_ratio: Annotated[float, Field(gt=0, lt=1)] | None = Field(
         None,
-        description="Share of the sentences taken (0.3), or for rouge-l, their characters over "
-        "the others' (0.25)",
+        description="Share of the sentences that become the target (0.3). For rouge-l, their "
+        "characters divided by the other sentences' (0.25)",
     )
     keep_share: float = Field(
         0.1, ge=0, le=1, description="Share of the chosen sentences that stay in the source too"
     )
     stop_words: Annotated[list[str], FromFile()] = Field(
-        [], description="Left out of the scores: A,B,C or a file of one a line"
+        [], description="Words to ignore when scoring sentences: A,B,C or a file of one a line"
     )
 
 
