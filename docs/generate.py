@@ -15,16 +15,16 @@ from nlpkit.serving.app import ServerSettings
 
 NOTICE = "<!-- Written by docs/generate.py. Change the code, then run that. -->\n\n"
 METHODS = {
-    "states": {"encoder": "as it is", "encoder-decoder": "its encoder", "decoder": "causal states"},
+    "states": {"encoder": "as it is", "encoder-decoder": "its encoder", "decoder": "causal attention"},
     "source-to-target": {
         "encoder": "prefix mask",
         "encoder-decoder": "as it is",
-        "decoder": "causal over both",
+        "decoder": "causal attention",
     },
     "infilling": {
-        "encoder": "query flow",
-        "encoder-decoder": "query flow in the decoder",
-        "decoder": "query flow",
+        "encoder": "infilling",
+        "encoder-decoder": "infilling in its decoder",
+        "decoder": "infilling",
     },
     "masking": {"encoder": "as it is"},
 }
@@ -55,12 +55,13 @@ def settings_table(title, *kinds, defaults=None, without=None):
 def settings():
     text = """# Settings
 
-Settings are one flat table. Flags win over `--set KEY=VALUE`, which wins over `--config FILE.toml`,
-which wins over the task's defaults. An unknown key is an error. In Python they are keyword
-arguments. `nlpkit run TASK --help` lists a task's.
+All settings share one set of names, and an unknown name is an error. A flag overrides
+`--set KEY=VALUE`, which overrides `--config FILE.toml`, which overrides the task's defaults. In
+Python, settings are keyword arguments. `nlpkit run TASK --help` lists the settings of one task.
 
-A run folder keeps its settings. Loading it can change all but those of training, and those that
-shape the model, such as `copy` and `loss`.
+A run folder stores its settings. When you load it, you can change any of them except the training
+settings and those that shape the model, such as `copy` and `loss`. Where a meaning ends in a list
+of words, those are the allowed values.
 """
     text += settings_table("## The machine", MachineSettings, built_in("backend")["torch"].Settings)
     text += settings_table("## Training", TrainingSettings)
@@ -71,11 +72,11 @@ shape the model, such as `copy` and `loss`.
         text += settings_table(f"### {name}", task.Settings, defaults=defaults)
         others = {"metric": ",".join(task.metrics), "decoder": task.decoder_name} | defaults
         own = {row[0] for row in setting_rows(task.Settings, {})}
-        text += f"\nIts other defaults: {listed(others, own)}."
+        text += f"\nThis task also defaults to {listed(others, own)}."
         for family in ABILITIES.keys() & registry().data["tasks"][name].keys():
-            text += f" On an {family}: {listed(registry().data['tasks'][name][family])}."
+            text += f" On an {family}, it uses {listed(registry().data['tasks'][name][family])}."
         text += "\n"
-    text += settings_table("## Decoders", RuleSettings)
+    text += settings_table("## Decoders\n\nEvery decoder takes these settings.", RuleSettings)
     for name, decoder in built_in("decoder").items():
         if decoder.Settings is not RuleSettings:
             text += settings_table(f"### {name}", decoder.Settings, without=RuleSettings)
@@ -104,11 +105,20 @@ def pairings():
         for name, task in built_in("task").items()
     ]
     header = ["Task", *(f"{family}: {', '.join(names)}" for family, names in families.items())]
-    return (
-        "# Pairings\n\nHow each task runs on each family of [backbones](../guide/models.md). "
-        "The tests train every cell on both\nbackends, on tiny models. "
-        "A refusal comes before any weights are loaded.\n\n"
-    ) + table(header, rows)
+    introduction = """# Pairings
+
+This table shows how each task runs on each family of [backbones](../guide/models.md). The tests
+train every pairing on both backends, with tiny models. A pairing that can't work is refused before
+any weights are loaded.
+
+"""
+    terms = """
+- With a *prefix mask*, the source's tokens all see each other, and each target token sees the
+  source and the target up to itself. That lets an encoder generate.
+- With *causal attention*, each token sees only itself and the tokens before it, in the source too.
+- In [*infilling*](../tasks/ernie-gen.md#method), an extra query token predicts each target token.
+"""
+    return introduction + table(header, rows) + terms
 
 
 def commands():
@@ -132,8 +142,8 @@ def columns():
     ]
     return (
         "# Column names\n\n"
-        "The headers by which each task [finds its columns](../guide/data.md#columns).\n\n"
-        + table(["Task", "Column", "Also"], rows)
+        "Each task [finds its columns](../guide/data.md#columns) by these names.\n\n"
+        + table(["Task", "Column", "Other names"], rows)
     )
 
 

@@ -32,7 +32,7 @@ def users_folder(tmp_path, monkeypatch):
     Path("messages.txt").write_text("伽薇芯领紅苞\n污水处理\n", "utf-8")
     news = ({"content": a, "title": b} for a, b in demo_rows("pegasus", 20))
     Path("news.jsonl").write_text("".join(json.dumps(row) + "\n" for row in news))
-    Path("names.bmes").write_text(
+    Path("names.txt").write_text(
         "".join(f"{c} O\n北 B-LOC\n京 E-LOC\n\n" for c in "去在到从离"), "utf-8"
     )
     table("sms.csv", ["disguised", "restored"], demo_rows("unilm-sms", 20))
@@ -99,3 +99,10 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
             ], anchor
+
+
+@pytest.mark.parametrize("readme", ["README.md", "README.zh.md"])
+def test_the_readmes_list_every_page_and_picture(readme):
+    named = set(re.findall(r'[("](docs/[^)#"]+)', (ROOT / readme).read_text("utf-8")))
+    files = [*ROOT.glob("docs/**/*.md"), *ROOT.glob("docs/images/*")]
+    assert named == {path.relative_to(ROOT).as_posix() for path in files}
