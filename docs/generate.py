@@ -15,7 +15,11 @@ from nlpkit.serving.app import ServerSettings
 
 NOTICE = "<!-- Written by docs/generate.py. Change the code, then run that. -->\n\n"
 METHODS = {
-    "states": {"encoder": "as it is", "encoder-decoder": "its encoder", "decoder": "causal attention"},
+    "states": {
+        "encoder": "as it is",
+        "encoder-decoder": "its encoder",
+        "decoder": "causal attention",
+    },
     "source-to-target": {
         "encoder": "prefix mask",
         "encoder-decoder": "as it is",
