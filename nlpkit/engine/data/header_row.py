@@ -22,7 +22,8 @@ _CHINESE_NAME = re.compile(r"\w{0,12}(内容|文本|标题|正文|摘要|评论|
 _SENTENCE = re.compile(r".*[。？！.?!]|(?!\w+\Z).{31,}", re.DOTALL | re.ASCII)
 _NO_VALUE = re.compile(r"n/?a|nan|null|none|-?inf|#.*|-*", re.IGNORECASE)
 _REMARK = re.compile(r"# |sep=")
-_HEADER_WORDS = COMMON_NAMES | {"input", "output", "句子1", "句子2"}
+_HEADER_WORDS = COMMON_NAMES | {"input", "output"}
+_NUMBERED = re.compile(r"(.+?)_?[12ab]")
 _MOST_TITLE_ROWS, _MOST_WIDE_TITLE_ROWS = 10, 3
 _LEAST_ROWS_TO_TELL = 8
 
@@ -106,8 +107,8 @@ def _find_known_header(
 
 
 def _has_known_names(row: list[str], below: Rows, known: Collection[str]) -> bool:
-    names = {n: key(cell) for n, cell in enumerate(row) if _is_known(cell, known)}
     columns = _columns(row, below)
+    names = {n: key(cell) for n, cell in enumerate(row) if _is_known(cell, known, columns[n])}
     if sum(row[n] not in columns[n] for n in names) > 1:
         return True
     if len(names) != 1 or _recurs(row, below):
@@ -164,8 +165,15 @@ def _looks_like_names(row: list[str]) -> bool:
     return all(_LATIN_NAME.fullmatch(cell) or _CHINESE_NAME.fullmatch(cell) for cell in row if cell)
 
 
-def _is_known(cell: str, known: Collection[str]) -> bool:
-    return key(cell) in known or key(cell) in _HEADER_WORDS
+def _is_known(cell: str, known: Collection[str], column: Sequence[str] = ()) -> bool:
+    """With the `column` below the cell, forms such as user_id and text_2 can be told from data."""
+    name = key(cell)
+    if role(name) == "id" and _holds_numbers(column):
+        return True
+    numbered = _NUMBERED.fullmatch(name)
+    is_numbered = numbered and column and not key(column[0]).startswith(numbered[1])
+    forms = [name, numbered[1]] if numbered and is_numbered else [name]
+    return any(form in known or form in _HEADER_WORDS for form in forms)
 
 
 def _columns(row: list[str], below: Rows) -> list[list[str]]:

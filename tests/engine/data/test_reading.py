@@ -109,6 +109,7 @@ def test_a_carriage_return_ends_a_line_only_where_nothing_else_does(name, conten
         [("hello", "review"), ("it broke in a day", "spam"), ("works well", "review")],
         [("怎么查订单编号", "查询"), ("早上好", "闲聊"), ("再见啦", "告别")],
         [("It was dull.", "bored"), *[(f"Fine {n}.", "calm") for n in range(8)], ("Oh!", "shock")],
+        [(f"问题{n}", f"答案{n}") for n in range(1, 5)],
         [("河口的泥沙", "理学"), *LABELLED, ("先秦的名家", "哲学")],
     ],
 )
@@ -116,14 +117,23 @@ def test_a_headerless_first_row_is_data(rows, tmp_path):
     assert rows_of(save(tmp_path / "a.tsv", rows), "classify") == rows
 
 
-@pytest.mark.parametrize("header", [("utterance", "intent"), ("input", "output")])
-def test_english_names_above_chinese_rows_are_the_header_if_one_is_known(header, tmp_path):
+@pytest.mark.parametrize(
+    "header",
+    [
+        ("utterance", "intent"),
+        ("input", "output"),
+        ("问题1", "问题2"),
+        ("sentence_a", "sentence_b"),
+    ],
+)
+def test_common_and_numbered_names_are_the_header(header, tmp_path):
     assert rows_of(save(tmp_path / "a.tsv", [header, *LABELLED]), "classify", "1,2") == LABELLED
 
 
 def test_a_known_name_and_words_above_numbers_are_the_header(tmp_path):
     rows = [("text", "count", "price", "paid", "code"), ("你好", 12, 2.5, True, "007")]
     assert texts_of(save_sheets(tmp_path / "a.xlsx", one=rows)) == ["你好"]
+    assert texts_of(save(tmp_path / "a.tsv", [("user_id", "反馈"), ("1", "你好")])) == ["你好"]
 
 
 @pytest.mark.parametrize("first", ["物流问题", "发货时间", "售后评分"])
