@@ -1,9 +1,11 @@
 import logging
 import os
 import random
+import tempfile
 from importlib.util import find_spec
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import settings
 from support import CHARACTERS, make_backend, save_tiny_bert
 
@@ -11,6 +13,10 @@ import nlpkit
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # or the processes' threads would wait on each other
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Notes on temporary models don't belong in the developer's own cache.
+_NOTES = tempfile.TemporaryDirectory()
+os.environ["HF_ASSETS_CACHE"] = constants.HF_ASSETS_CACHE = _NOTES.name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")

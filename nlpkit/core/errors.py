@@ -1,11 +1,11 @@
-"""Errors that a user can mend."""
+"""Errors that a user can fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class NlpkitError(Exception):
-    """A mistake in input or set-up. The message says what is wrong, where, and the mend."""
+    """A mistake in input or set-up. The message says what is wrong, where, and how to fix it."""
 
 
 def unknown_name(what: str, name: str, valid: Iterable[str]) -> NlpkitError:

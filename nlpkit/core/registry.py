@@ -1,4 +1,4 @@
-"""What the installed plugins offer, by kind and name, and the data in registry.toml."""
+"""Look up the classes that the installed plugins offer, and the data in registry.toml."""
 
 import tomllib
 from collections.abc import Iterator
@@ -24,6 +24,7 @@ API_VERSION = 1
 class Entry:
     kind: str
     plugin: str
+    """The name of the package that registered it."""
     name: str
     target: str
     summary: str = ""
@@ -52,14 +53,17 @@ class Entry:
             ) from error
 
 
+def builtin_data() -> dict[str, Any]:
+    """nlpkit's own registry.toml. Reading it imports no plugin."""
+    return tomllib.loads(resources.files("nlpkit").joinpath("registry.toml").read_text("utf-8"))
+
+
 class Registry:
     def __init__(self) -> None:
         self._entries: list[Entry] = []
         self._owners: dict[tuple[str, str], str] = {}
         self.failures: dict[str, str] = {}
-        self.data = tomllib.loads(
-            resources.files("nlpkit").joinpath("registry.toml").read_text("utf-8")
-        )
+        self.data = builtin_data()
         for point in entry_points(group="nlpkit"):
             try:
                 self.add_plugin(point.load(), point.dist.name if point.dist else point.name)
@@ -107,7 +111,7 @@ class Registry:
         return any(entry.name == name for entry in self.entries(kind))
 
     def usable(self, kind: str) -> Iterator[tuple[str, Any]]:
-        """Each name whose class imports, with the class."""
+        """Yield the name and class of every entry that can be imported."""
         for entry in self.entries(kind):
             with suppress(NlpkitError):
                 yield entry.name, self.load(kind, entry.name)
@@ -126,7 +130,7 @@ class Registry:
         return found[0].load()
 
     def task_defaults(self, task: str, *variants: str) -> dict[str, Any]:
-        """`variants` name tables to lay over them: a backbone's family, or "demo"."""
+        """The task's defaults, overridden by its `variants`: a backbone's family, or "demo"."""
         recipes = self.data["tasks"].get(task, {})
         defaults = {key: value for key, value in recipes.items() if not isinstance(value, dict)}
         for variant in variants:

@@ -22,7 +22,7 @@ class FromFile:
 
 
 def describe(error: ValidationError) -> str:
-    """One clause per faulty key."""
+    """Put a validation error into words, with one clause for each invalid key."""
     faults = {
         str(fault["loc"][0]) if fault["loc"] else "": fault for fault in reversed(error.errors())
     }

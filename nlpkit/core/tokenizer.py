@@ -5,20 +5,21 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
+from nlpkit.core.backbone import Backbone
 from nlpkit.core.errors import NlpkitError
 
 
 class Tokenizer(ABC):
-    """Text that spells a special token is encoded as ordinary text."""
+    """Turns text into ids and back. Text that spells a special token is ordinary text."""
 
     special: dict[str, int]
-    """Ids by role, for the roles it has: pad, unk, start, end, mask, gap, query, noise."""
+    """The special tokens' ids, by role: any of pad, unk, start, end, mask, gap, query and noise."""
 
     doubles_separator: bool = False
-    """Whether two end tokens stand between a pair's texts, in one segment, as RoBERTa's do."""
+    """Whether a pair of texts is one segment with two end tokens between them, as in RoBERTa."""
 
     origins: Sequence[Sequence[int]] | None = None
-    """For each id, the backbone's ids that it starts from. By default, found by `spellings`."""
+    """For each id, the backbone's ids whose embeddings it starts from. None uses `spellings`."""
 
     @property
     def special_ids(self) -> set[int]:
@@ -27,7 +28,7 @@ class Tokenizer(ABC):
 
     @property
     def opening(self) -> list[int]:
-        """What comes before a text."""
+        """The ids that come before a text."""
         return [self.special["start"]] if "start" in self.special else []
 
     def special_id(self, *roles: str) -> int:
@@ -54,9 +55,10 @@ class Tokenizer(ABC):
         return [self.decode([token]) for token in range(len(self))]
 
     def export(self, folder: Path, peer: str, closes: bool = True) -> None:
-        """Write the peer's files, with tokenizer_config.json. `closes` ends each text's ids."""
+        """Write the files that the library `peer` loads. `closes` ends texts with an end token."""
         raise NlpkitError(
-            "This model's tokenizer exists only in nlpkit. Train it with --tokenizer pretrained."
+            "This model's tokenizer exists only in nlpkit. "
+            f"Train it with --tokenizer {Backbone.tokenizer_name}."
         )
 
     @classmethod
@@ -71,7 +73,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Ids, with no special tokens added."""
+        """The ids of each text, with no special tokens added."""
 
     @abstractmethod
     def offsets(self, text: str) -> list[tuple[int, int]]:
@@ -79,4 +81,4 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """Text, leaving special tokens out."""
+        """The text of the ids, without the special tokens."""

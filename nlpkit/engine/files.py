@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,12 +17,12 @@ LOCK = ".lock"
 
 
 def user_path(path: str | Path) -> Path:
-    """As a shell reads it: a ~name that is no user's stays as it is, where pathlib would raise."""
+    """Expand ~ as a shell does: an unknown ~name stays as it is, where pathlib would raise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def refuse_occupied(folder: Path, *ours: str) -> None:
-    """Locks, half-written files and the names in `ours` are what a stopped command left."""
+    """Refuse a folder that holds more than a stopped command's lock, partial files or `ours`."""
     held = (path for path in folder.glob("*") if path.name not in (LOCK, *ours))
     if folder.is_file() or any(not path.match(".*.partial") for path in held):
         raise NlpkitError(f"{folder} already holds something. Choose another --out.")
@@ -33,8 +34,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "space" in str(error)
-        mend = " Free some space, then run the same command again." * full
-        raise NlpkitError(f"Can't write {path}: {error.strerror or error}.{mend}") from error
+        advice = " Free some space, then run the same command again." * full
+        raise NlpkitError(f"Can't write {path}: {error.strerror or error}.{advice}") from error
 
 
 def real_file(path: Path) -> Path:
@@ -53,7 +54,7 @@ def create_like(path: Path, original: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` if nothing goes wrong.
+    """Yield a scratch path to write to, which replaces `path` if nothing goes wrong.
 
     An existing file keeps its permissions, and a symbolic link stays a link to the new content.
     """
@@ -71,6 +72,21 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(real)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """Yield a new folder to fill and then rename. It is removed if it is still there at the end."""
+    parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", prefix, parent) as private:
+        (folder := Path(private) / "model").mkdir()  # Unlike its parent, it follows the umask.
+        try:
+            yield folder
+        except Exception as error:
+            # The tokenizers library reports a failed write as a bare Exception.
+            if type(error) is Exception and "os error" in str(error):
+                raise OSError(str(error)) from error
+            raise
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -22,7 +22,7 @@ from pydantic import (
 from nlpkit.core.decoder import Decoder
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.metric import Metric
-from nlpkit.core.registry import registry
+from nlpkit.core.registry import builtin_data, registry
 from nlpkit.core.settings import FromFile, Settings, describe
 from nlpkit.core.task import Column, Task
 from nlpkit.engine.data.readers import input_dataset
@@ -34,7 +34,7 @@ S = TypeVar("S", bound=Settings)
 def _listed(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    # A Chinese keyboard types a full-width comma. One that isn't between words is itself an item.
+    # A Chinese keyboard types a full-width comma. It separates only if it is between words.
     return [name.strip() for name in re.split(r",|(?<=\w)，\s*(?=\w)", value)]
 
 
@@ -49,8 +49,12 @@ _Token = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 class MachineSettings(Settings):
     """Where to compute. A run folder doesn't keep these."""
 
-    backend: str | None = Field(None, description="Default: the one installed; torch if both are")
-    device: Literal["auto", "cpu", "gpu"] = Field("auto", description="auto takes a GPU if it can")
+    backend: str | None = Field(
+        None, description="The framework. Default: the one that is installed, or torch if both are"
+    )
+    device: Literal["auto", "cpu", "gpu"] = Field(
+        "auto", description="Where to compute. auto takes a GPU if there is one"
+    )
     devices: PositiveInt = Field(1, description="Processes that share the work, one for each GPU")
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = Field(
         "auto", description="auto is the fastest float type; int8 is for predicting on a CPU"
@@ -67,20 +71,21 @@ class ReadingSettings(Settings):
 
 class ScoringSettings(Settings):
     metric: Annotated[list[str], BeforeValidator(_listed)] = Field(
-        description="The metrics. The first picks the best checkpoint"
+        description="The metrics to compute. The first one picks the best checkpoint"
     )
 
 
 class ModelSettings(ScoringSettings):
     decoder: Annotated[str, Field(min_length=1)] | None = Field(
-        None, description="For tasks that generate"
+        None, description="How a task that generates chooses its tokens. Default: the task's own"
     )
     predict_batch_size: PositiveInt = Field(64, description="The most inputs computed at once")
 
 
 class TrainingSettings(Settings):
     backbone: _Name = Field(
-        "bert-base-chinese", description="A short name, a hub name, a folder, or BRIDGE:NAME"
+        builtin_data()["default_backbone"],
+        description="A short name, a hub name, a folder, or BRIDGE:NAME",
     )
     layers: PositiveInt | None = Field(None, description="Keep only the backbone's first layers")
     from_scratch: bool = Field(False, description="Use the backbone's config, with random weights")
@@ -95,24 +100,37 @@ class TrainingSettings(Settings):
     )
     new_terms: NonNegativeInt = Field(0, description="Add this many of the data's frequent terms")
     epochs: PositiveInt = Field(3, description="Passes over the training data")
-    max_steps: PositiveInt | None = Field(None, description="Train this long, whatever epochs is")
+    max_steps: PositiveInt | None = Field(
+        None, description="Train for this many steps, in place of epochs"
+    )
     batch_size: PositiveInt = Field(16, description="Examples per step, over all devices")
-    accumulate: PositiveInt = Field(1, description="Split each batch into passes, to save memory")
+    accumulate: PositiveInt = Field(
+        1, description="Split each batch into this many passes, to save memory"
+    )
     lr: PositiveFloat = Field(5e-5, description="AdamW's peak learning rate")
     warmup: float = Field(
-        0.1, ge=0, le=1, description="Share of steps over which the rate rises. Then it falls"
+        0.1,
+        ge=0,
+        le=1,
+        description="Share of the steps over which the learning rate rises, before it falls",
     )
-    weight_decay: NonNegativeFloat = Field(0.01, description="Not applied to biases and norms")
+    weight_decay: NonNegativeFloat = Field(
+        0.01, description="AdamW's weight decay, which skips biases and norms"
+    )
     clip: NonNegativeFloat = Field(1.0, description="Limit on the gradient's norm; 0 for none")
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = Field(
-        None, description="Default: the backbone's"
+        None, description="The dropout probability. Default: the backbone's"
     )
-    seed: NonNegativeInt = Field(0, description="For the data's order, noise and dropout")
+    seed: NonNegativeInt = Field(
+        0, description="Seeds the order of the data, the noise and dropout"
+    )
     eval_steps: PositiveInt | None = Field(
         None, description="Steps between evaluations on dev. Default: each epoch"
     )
     save_minutes: PositiveFloat = Field(5, description="Minutes between checkpoints to resume from")
-    save_steps: PositiveInt | None = Field(None, description="Steps between them, instead")
+    save_steps: PositiveInt | None = Field(
+        None, description="Steps between checkpoints, in place of save_minutes"
+    )
     skip_bad_rows: bool = Field(False, description="Leave out and count rows that can't be used")
 
 
@@ -134,7 +152,7 @@ class Choices:
         return [self.model, self.task_settings, *decoding, *scoring]
 
     def suited_to(self, task: Task) -> "Choices":
-        """A built task knows which default metrics suit its data."""
+        """The same choices with the built task's default metrics, which depend on its data."""
         values = {"metric": list(task.metrics), **self.values, "decoder": self.model.decoder}
         return replace(self, model=pick(ModelSettings, values), metrics=make_metrics(values))
 
@@ -148,6 +166,7 @@ def keys(kind: type[Settings], changeable_only: bool = False) -> set[str]:
 
 
 def pick(kind: type[S], values: Mapping[str, Any]) -> S:
+    """Build the settings class `kind` from those of the values that it declares."""
     picked = {key: values[key] for key in keys(kind) if key in values}
     for name, field in kind.model_fields.items():
         for mark in field.metadata:
@@ -194,7 +213,7 @@ def choose(task_name: str, values: Mapping[str, Any]) -> Choices:
 
 
 def refuse_unknown(given: Mapping[str, Any], parts: Sequence[Settings], training: bool) -> None:
-    """Raise for a key that none of `parts` takes, saying what would take it."""
+    """Refuse a key that none of `parts` declares, and name any plugin that does declare it."""
     known = set().union(*(keys(type(part), changeable_only=not training) for part in parts))
     for key in sorted(given.keys() - known):
         fixed = keys(TrainingSettings).union(*(keys(type(part)) for part in parts))

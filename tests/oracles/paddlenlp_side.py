@@ -164,11 +164,11 @@ def short_names():
 
     paddlenlp_bridge._fetch = fetch
     paddlenlp_bridge.env.MODEL_HOME = str(root / "downloads")
-    from nlpkit.engine.models.sources import Source
+    from nlpkit.engine.models.stored_model import StoredModel
 
     for name in ("ernie-tiny", "ernie-gen-base-en"):
-        found = Source(name)
-        kinds = [found.kind.__name__, type(found.tokenizer()).__name__]
+        found = StoredModel(name)
+        kinds = [found.backbone_class.__name__, type(found.tokenizer()).__name__]
         results[f"name {name}"] = [*kinds, found.config["hidden_size"], fetched[-1]]
 
 

@@ -19,7 +19,7 @@ from support import (
 
 import nlpkit
 from nlpkit.core.backbone import Changes
-from nlpkit.engine.models.sources import Source
+from nlpkit.engine.models.stored_model import StoredModel
 from nlpkit.plugins.tasks.generation.layouts import PrefixLayout
 from nlpkit.plugins.tokenizers.pretrained import PretrainedTokenizer
 from nlpkit.testing import TINY_CONFIGS
@@ -97,9 +97,9 @@ def test_infilling_logits_match_in_one_pass_and_cached(oracle, backend):
 
 
 def logits(folder, backend):
-    source = Source(folder)
+    source = StoredModel(folder)
     checkpoint = source.read(None)[0] if source.run else source.published
-    backbone = source.kind(checkpoint, backend, Changes())
+    backbone = source.backbone_class(checkpoint, backend, Changes())
     tokens, predicting = PrefixLayout(0, START).whole([[START, *SOURCE, END]], [[*TARGET, END]])
     with backend.inference():
         return backend.numpy(backbone.logits(backbone.forward(tokens, wanted=predicting)))

@@ -1,10 +1,11 @@
-"""Read and write a folder's weights, with no framework."""
+"""Read and write the config and the weights in a model's folder, without a framework."""
 
 import pickle
 import re
 import zipfile
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -12,12 +13,54 @@ import safetensors.numpy
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.registry import registry
 from nlpkit.core.tokens import Array
 from nlpkit.engine.files import replacing, write_json
-from nlpkit.engine.models.configs import read_model_config
-from nlpkit.engine.models.paddle_pickle import read_paddle_file
-from nlpkit.engine.models.torch_pickle import read_torch_file
+from nlpkit.engine.models.pickles import read_paddle_file, read_torch_file
 from nlpkit.helpers.json_files import read_json
+
+CONFIG_FILES = ("config.json", "model_config.json", "ernie_config*.json", "bert_config*.json")
+_OLD_KEYS = {
+    "sent_type_vocab_size": "type_vocab_size",
+    "num_classes": "num_labels",
+    "num_encoder_layers": "encoder_layers",
+    "emb_size": "embedding_size",
+}
+
+
+def model_folders(parent: Path) -> list[Path]:
+    return sorted({path.parent for name in CONFIG_FILES for path in parent.glob(f"*/{name}")})
+
+
+def read_model_config(folder: Path) -> dict[str, Any]:
+    """Read a config in the format of Hugging Face, PaddleNLP, ERNIE or Google's BERT."""
+    path = next((path for name in CONFIG_FILES for path in sorted(folder.glob(name))), None)
+    if path is None:
+        inside = ", ".join(map(str, model_folders(folder)[:5]))
+        advice = f" Give a model's own folder: {inside}" if inside else ""
+        if any(folder.glob("*.usearch")):
+            advice = " It is an index: use `nlpkit search`."
+        raise NlpkitError(f"{folder} has no config.json or model_config.json.{advice}")
+    config = read_json(path)
+    if not isinstance(config, dict):
+        raise NlpkitError(f"{path} must hold a JSON object.")
+    is_legacy = path.name != "config.json" or "paddlenlp_version" in config
+    inner = [part for part in config.pop("init_args", []) if isinstance(part, dict)]
+    config = {key: value for part in (*inner, config) for key, value in part.items()}
+    if "init_class" in config:
+        config.setdefault("architectures", [config.pop("init_class")])
+    for old, new in _OLD_KEYS.items():
+        if config.get(old) is not None:
+            config.setdefault(new, config.pop(old))
+    # The backbone that the model_type names knows the quirks of its own old configs.
+    aliases = registry().data["model_types"]
+    if not config.get("model_type"):
+        architecture = next(iter(config.get("architectures") or []), "")
+        stem = re.split("For|Model|LMHead", architecture)[0].lower()
+        config["model_type"] = aliases.get(stem, stem)
+    if registry().has("backbone", name := config["model_type"] or aliases["untyped"]):
+        config = registry().load("backbone", name).upgrade_config(config, path, is_legacy)
+    return dict(config)
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:
@@ -37,8 +80,6 @@ _CORRUPT = (
     *(safetensors.SafetensorError, pickle.UnpicklingError, zipfile.BadZipFile),
     *(OSError, EOFError, LookupError, TypeError, ValueError, AttributeError, MemoryError),
 )
-# PaddleNLP writes safetensors too, under its own names.
-_PADDLE_NAME = re.compile(r"\.linear1\.|^t5\.|encoder_stack\.")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -58,21 +99,20 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def refuse_other_formats(folder: Path) -> None:
+    advice = registry().data["advice"]
     if any(folder.glob("*.ckpt*.index")) or any(folder.glob("*.ckpt.data*")):
         raise NlpkitError(
             f"{folder} holds a TensorFlow checkpoint, which nlpkit doesn't read. The same weights "
-            "have short names: bert-base-chinese for chinese_L-12_H-768_A-12, roberta-wwm-ext for "
-            "chinese_roberta_wwm_ext, and rbt3, rbtl3, bert-wwm-chinese and bert-wwm-ext-chinese. "
-            "Convert your own with transformers 4: transformers-cli convert --model_type bert "
-            "--tf_checkpoint bert_model.ckpt --config bert_config.json "
-            "--pytorch_dump_output pytorch_model.bin"
+            f"have short names: {advice['tensorflow']}. Convert your own with transformers 4: "
+            "transformers-cli convert --model_type bert --tf_checkpoint bert_model.ckpt "
+            "--config bert_config.json --pytorch_dump_output pytorch_model.bin"
         )
     if any((place / "word_embedding").is_file() for place in (folder, folder / "params")):
         raise NlpkitError(
             f"{folder} holds Fluid parameters, a file for each, which nlpkit doesn't read. The "
-            "same weights have short names: ernie-1.0, ernie-2.0-base-en and ernie-3.0-base-zh. "
-            "Convert your own to .pdparams: read them with paddle.static.load_program_state, give "
-            "them PaddleNLP's names, and write them with paddle.save."
+            f"same weights have short names: {advice['fluid']}. Convert your own to .pdparams: "
+            "read them with paddle.static.load_program_state, give them PaddleNLP's names, and "
+            "write them with paddle.save."
         )
 
 
@@ -80,7 +120,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     config, paths = read_model_config(folder), weight_files(folder)
     weights = {name: value for path in paths for name, value in read_weights(path).items()}
     paddle = any(path.suffix == ".pdparams" for path in paths)
-    return Checkpoint(config, weights, paddle or any(map(_PADDLE_NAME.search, weights)))
+    paddle_name = re.compile(registry().data["paddle_weight_names"])
+    return Checkpoint(config, weights, paddle or any(map(paddle_name.search, weights)))
 
 
 def read_weights(path: Path) -> dict[str, Array]:

@@ -6,18 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.models.checkpoints import weight_files
+from nlpkit.engine.models.checkpoints import CONFIG_FILES, weight_files
+from nlpkit.engine.models.hub import VOCABULARY_FILES
+from nlpkit.engine.models.memo import remembered
 from nlpkit.engine.models.run_folder import DESCRIPTION, RunFolder
 
 # tokenizer.json supersedes these, so a Hub cache that has it may gain them at any time.
-_SUPERSEDED = (
-    *("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece*.model"),
-    *("added_tokens.json", "special_tokens_map.json"),
-)
+_SUPERSEDED = (*VOCABULARY_FILES, "added_tokens.json", "special_tokens_map.json")
 # The config, the tokenizer, and sentence-transformers' modules. A README or a log may change.
 _DESCRIPTIONS = (
-    *("config.json", "model_config.json", "bert_config*.json", "ernie_config*.json"),
-    *("tokenizer.json", "tokenizer_config.json", *_SUPERSEDED),
+    *(*CONFIG_FILES, "tokenizer.json", "tokenizer_config.json", *_SUPERSEDED),
     *("tokenizer.model", "spm*.model", "dict.wordseg.pickle"),
     *("modules.json", "[0-9]_*/config.json"),
     *("sentence_*_config.json", "config_sentence_transformers.json"),
@@ -29,9 +27,13 @@ def fingerprint(folder: Path, weights: bool = True) -> dict[str, str]:
     paths = [path for pattern in _DESCRIPTIONS for path in folder.glob(pattern)]
     if (run := RunFolder(folder)).exists():
         paths += [folder / DESCRIPTION, *run.tokenizer_files()]
-    if weights:
-        paths += weight_files(folder)
-    return {path.relative_to(folder).as_posix(): digest([path]) for path in sorted(set(paths))}
+    found = {path: digest([path]) for path in paths}
+    found |= {path: _remembered_digest(path) for path in (weight_files(folder) if weights else ())}
+    return {path.relative_to(folder).as_posix(): found[path] for path in sorted(found)}
+
+
+def _remembered_digest(path: Path) -> str:
+    return remembered(f"SHA-256 of {path.resolve()}", lambda: digest([path]), lambda _: [path])
 
 
 def digest(paths: list[Path], start: bytes = b"") -> str:
@@ -46,7 +48,7 @@ def digest(paths: list[Path], start: bytes = b"") -> str:
 
 
 def differing_files(a: Mapping[str, str], b: Mapping[str, str]) -> str:
-    """Their names, for a message. It is empty if the two fingerprints are of one model."""
+    """Name the files in which two fingerprints differ. The text is empty for the same model."""
     names = {name for name, _ in a.items() ^ b.items()}
     if "tokenizer.json" in a:
         in_one = a.keys() ^ b.keys()

@@ -6,22 +6,24 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from huggingface_hub import constants
+
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.engine.files import user_path
-from nlpkit.engine.models.checkpoints import weight_files
-from nlpkit.engine.models.configs import model_folders, read_model_config
+from nlpkit.engine.models.checkpoints import model_folders, read_model_config, weight_files
+from nlpkit.engine.models.memo import remembered
 from nlpkit.helpers.json_files import optional_json, read_json
 
 logger = logging.getLogger(__name__)
 
 _CONFIGS = ("config.json", "model_config.json")
-_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece*.model")
+VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece*.model")
 _TOKENIZER_OPTIONS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
 _TOKENIZER, _GENERATION, _MODULES = "tokenizer.json", "generation_config.json", "modules.json"
 _SENTENCE_OPTIONS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _DESCRIPTIONS = (
-    *(*_CONFIGS, _TOKENIZER, *_VOCABULARIES, *_TOKENIZER_OPTIONS, _GENERATION),
+    *(*_CONFIGS, _TOKENIZER, *VOCABULARY_FILES, *_TOKENIZER_OPTIONS, _GENERATION),
     *(_MODULES, "[0-9]_*/config.json", "*sentence*.json"),
 )
 # A repository may hold the same weights in several formats. The first that it has is fetched.
@@ -32,20 +34,21 @@ _MIRROR = "set HF_ENDPOINT to a mirror (with HF_HUB_DISABLE_XET=1, or large file
 
 
 def find_model(name: str | Path, weights: bool = True) -> Path:
-    """Without `weights`, only the config and the tokenizer need be there."""
+    """The model's folder, downloaded if need be. With `weights=False`, they aren't downloaded."""
     path = user_path(name)
     if path.is_dir():
         return path
     name = str(name)
     is_local = path.is_absolute() or name.startswith((".", f"{_RUNS}/")) or name.count("/") > 1
     if is_local or path.exists():
-        mend = _suggestion(name) or "Give a run folder, or the folder that holds config.json."
-        raise NlpkitError(f"{name} is not a folder. {mend}")
+        advice = _suggestion(name) or "Give a run folder, or the folder that holds config.json."
+        raise NlpkitError(f"{name} is not a folder. {advice}")
     repository = registry().data["backbones"].get(name, name)
-    folder = _cached(repository)
-    if not folder or _unsettled_files(repository, folder):
-        logger.info("Fetching %s from the Hugging Face Hub.", repository)
-        folder = _download(repository, _DESCRIPTIONS)
+    # Importing huggingface_hub's cache functions slows every start, so their answer is remembered
+    # until something changes in the part of the cache around the snapshot.
+    key = f"{_DESCRIPTIONS} of {repository} in {Path(constants.HF_HUB_CACHE).resolve()}"
+    found = remembered(key, lambda: _snapshot(repository), lambda s: Path(s).parents[1].rglob("*"))
+    folder = Path(found)
     if weights and not _has_weights(folder):
         logger.info("Fetching the weights of %s.", repository)
         for pattern in _WEIGHTS:
@@ -54,8 +57,17 @@ def find_model(name: str | Path, weights: bool = True) -> Path:
     return folder
 
 
+def _snapshot(repository: str) -> str:
+    """The path of a snapshot that has every file that nlpkit reads, except perhaps the weights."""
+    folder = _cached(repository)
+    if not folder or _unknown_files(repository, folder):
+        logger.info("Fetching %s from the Hugging Face Hub.", repository)
+        folder = _download(repository, _DESCRIPTIONS)
+    return str(folder.absolute())
+
+
 def _suggestion(name: str) -> str:
-    """The short name or the model's folder that a name is nearly."""
+    """Suggest the short name or the model folder of which `name` may be a misspelling."""
     short, path = registry().data["backbones"], user_path(name)
     folders = [folder for parent in (Path(_RUNS), path.parent) for folder in model_folders(parent)]
     meant = {key.lower(): key for key in short} | {f.name.lower(): str(f) for f in folders}
@@ -91,11 +103,11 @@ def _missing(folder: Path, listing: Iterable[str], patterns: Sequence[str]) -> l
     return [name for name in wanted if not (folder / name).exists()]
 
 
-def _unsettled_files(repository: str, folder: Path) -> list[str]:
+def _unknown_files(repository: str, folder: Path) -> list[str]:
     """Files that could change the model's results, and are neither cached nor known not to exist.
 
     transformers fetches only what it reads, which leaves out a sentence model's pooling and, for a
-    tokenizer, the generation settings. It does record the files that it asked for in vain.
+    tokenizer, the generation settings. The cache does record the files that it found not to exist.
     """
     from huggingface_hub import try_to_load_from_cache
 
@@ -110,7 +122,7 @@ def _unsettled_files(repository: str, folder: Path) -> list[str]:
         ]
         needed += [*_SENTENCE_OPTIONS, *(f"{path}/config.json" for path in poolings)]
     if not (folder / _TOKENIZER).exists():
-        held = [path.name for pattern in _VOCABULARIES for path in folder.glob(pattern)]
+        held = [path.name for pattern in VOCABULARY_FILES for path in folder.glob(pattern)]
         if not held or held == ["merges.txt"]:
             return ["a vocabulary"]
         needed += ["merges.txt"] if "vocab.json" in held else []
@@ -131,7 +143,7 @@ def _download(repository: str, patterns: Sequence[str], commit: str | None = Non
 
     try:
         folder = Path(snapshot_download(repository, revision=commit, allow_patterns=list(patterns)))
-        # Where the Hub doesn't answer, that gives whatever the cache has, and no error.
+        # Where the Hub doesn't answer, that call returns whatever is cached, with no error.
         listing = _listing(repository, folder.name) or list_repo_files(repository, revision=commit)
         if missing := _missing(folder, listing, patterns):
             raise FileNotFoundError(f"{missing[0]} didn't arrive")
@@ -141,23 +153,23 @@ def _download(repository: str, patterns: Sequence[str], commit: str | None = Non
 
 
 def _explain(repository: str, error: Exception) -> str:
-    """Why a download failed, and what to do."""
+    """Say why a download failed, and what to do about it."""
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
     errors, log_in = (error, error.__cause__), "log in with `hf auth login` or set HF_TOKEN"
     if any(isinstance(cause, GatedRepoError) for cause in errors):
         return f"{repository} is gated. Accept its terms on its page on the Hub, then {log_in}."
     reason = str(error).strip().partition("\n")[0]
-    if (folder := _cached(repository)) and (unsettled := _unsettled_files(repository, folder)):
+    if (folder := _cached(repository)) and (unknown := _unknown_files(repository, folder)):
         return (
             f"Only part of {repository} is cached, and the rest can't be fetched: {reason}\n"
-            f"Its results may depend on {', '.join(unsettled)}. Load it once with the network, or "
+            f"Its results may depend on {', '.join(unknown)}. Load it once with the network, or "
             f"{_MIRROR}. If you know that it has no such files, give its folder: {folder}"
         )
-    mend = f"Check the network, {_MIRROR}, or download it and give the folder."
+    advice = f"Check the network, {_MIRROR}, or download it and give the folder."
     if any(isinstance(cause, RepositoryNotFoundError) for cause in errors):
-        mend = f"If it is private, {log_in}."
+        advice = f"If it is private, {log_in}."
     if not folder:
-        mend = f"Check the name (`nlpkit list backbones` has the short ones). {mend}"
-    mend = f"{_suggestion(repository)} {mend}".lstrip()
-    return f"{repository} is not a folder here, and can't be fetched: {reason}\n{mend}"
+        advice = f"Check the name (`nlpkit list backbones` has the short ones). {advice}"
+    advice = f"{_suggestion(repository)} {advice}".lstrip()
+    return f"{repository} is not a folder here, and can't be fetched: {reason}\n{advice}"

@@ -8,7 +8,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from nlpkit.core.backbone import Changes, Checkpoint
+from nlpkit.core.backbone import Changes, Checkpoint, task_head
 from nlpkit.core.backend import Backend
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
@@ -16,8 +16,7 @@ from nlpkit.core.settings import Settings
 from nlpkit.core.task import Row, Task, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.engine.data.splits import row_texts
-from nlpkit.engine.models.configs import task_head
-from nlpkit.engine.models.sources import Source
+from nlpkit.engine.models.stored_model import StoredModel
 from nlpkit.engine.models.vocabulary import Vocabulary, check_size, fit_vocabulary
 from nlpkit.engine.processes import place
 from nlpkit.engine.settings import (
@@ -34,50 +33,56 @@ logger = logging.getLogger(__name__)
 
 def load_task(
     model: str | Path, task: str | None = None, **settings: Any
-) -> tuple[Task, Choices, Source]:
-    """The trained task of a run folder or a published model, with its settings and its files."""
+) -> tuple[Task, Choices, StoredModel]:
+    """Load the trained task of a run folder or a published model, with its settings and files."""
     given = {key: value for key, value in settings.items() if value is not None}
-    source, machine = Source(model), pick(MachineSettings, given)
-    if source.run and task not in (None, source.run["task"]):
+    stored, machine = StoredModel(model), pick(MachineSettings, given)
+    if stored.run and task not in (None, stored.run["task"]):
         raise NlpkitError(
-            f"{model} was trained for {source.run['task']}, not {task}. Leave out --task."
+            f"{model} was trained for {stored.run['task']}, not {task}. Leave out --task."
         )
-    name, checkpoint, state = _trained_for(source, source.run["task"] if source.run else task)
+    if stored.run:
+        stored.require_plugin("task", task := stored.run["task"])
+        own = stored.run["settings"]
+        for kind, names in (("decoder", [own.get("decoder")]), ("metric", own.get("metric", []))):
+            for needed in filter(None, () if kind in given else names):
+                stored.require_plugin(kind, needed)
+    name, checkpoint, state = _trained_for(stored, task)
     head = task_head(checkpoint.config)
-    if head and not task and not source.run and name == registry().data["embedder"]:
+    if head and not task and name == registry().data["embedder"]:
         logger.warning(
             "nlpkit can't use the head of a %s, so %s can only embed, or be a --backbone.",
             head,
             model,
         )
-    given = _without_unsupported(source, state, given)
+    given = _without_unsupported(stored, state, given)
     choices = choose(name, state.settings | given)
-    backend = start_backend(machine, source, given, choices.all_settings(), training=False)
-    tokenizer = source.tokenizer()
+    backend = start_backend(machine, stored, given, choices.all_settings(), training=False)
+    tokenizer = stored.tokenizer()
     check_size(tokenizer, checkpoint.config.get("vocab_size", len(tokenizer)))
-    return trained_task(source, choices, backend, tokenizer, checkpoint, state), choices, source
+    return trained_task(stored, choices, backend, tokenizer, checkpoint, state), choices, stored
 
 
 def trained_task(
-    source: Source,
+    stored: StoredModel,
     choices: Choices,
     backend: Backend,
     tokenizer: Tokenizer,
     checkpoint: Checkpoint,
     state: TaskState,
 ) -> Task:
-    """The task on `source`'s architecture, with these weights."""
+    """Build the task on the stored model's architecture, with these trained weights."""
     changes = Changes(lm_head=choices.task.predicts_tokens(), trains=False)
-    backbone = source.kind(checkpoint, backend, changes)
+    backbone = stored.backbone_class(checkpoint, backend, changes)
     return choices.task(choices.task_settings, backbone, tokenizer, choices.decoder, state)
 
 
-def choose_backend(machine: MachineSettings, source: Source | None = None) -> type[Backend]:
-    """The named one, or else the bridge's or the launcher's, or else the first installed."""
+def choose_backend(machine: MachineSettings, stored: StoredModel | None = None) -> type[Backend]:
+    """The backend that the user, the bridge or the launcher names, or else the first installed."""
     entries = registry().entries("backend")
-    bridged = source.kind.backend_name if source else None
-    if source and bridged and machine.backend not in (None, bridged):
-        raise NlpkitError(f"{source.name} goes through a bridge that needs --backend {bridged}.")
+    bridged = stored.backbone_class.backend_name if stored else None
+    if stored and bridged and machine.backend not in (None, bridged):
+        raise NlpkitError(f"{stored.name} goes through a bridge that needs --backend {bridged}.")
     name = machine.backend or bridged or place().backend
     name = name or next((entry.name for entry in entries if entry.installed), None)
     if name is None:
@@ -89,13 +94,13 @@ def choose_backend(machine: MachineSettings, source: Source | None = None) -> ty
 
 def start_backend(
     machine: MachineSettings,
-    source: Source,
+    stored: StoredModel,
     given: Mapping[str, Any],
     parts: Sequence[Settings],
     training: bool,
 ) -> Backend:
-    """It is the last to take its settings, so a key that `parts` also leave is refused here."""
-    kind = choose_backend(machine, source)
+    """Start the backend. It takes its settings last, so keys that nobody took are refused here."""
+    kind = choose_backend(machine, stored)
     own = pick(kind.Settings, given)
     refuse_unknown(given, [machine, own, *parts], training)
     backend, here = kind(machine.device, machine.precision, own), place()
@@ -114,18 +119,19 @@ def prepare_task(
     recipe: TrainingSettings,
     backend: Backend,
     rows: Sequence[Row],
-    source: Source | None = None,
+    stored: StoredModel | None = None,
 ) -> tuple[Task, Vocabulary]:
-    """The task on its pretrained backbone, with a tokenizer and facts from these rows."""
-    kind, source = choices.task, source or Source.for_task(recipe.backbone, choices.task_name)
-    vocabulary = fit_vocabulary(source, kind, recipe, lambda: row_texts(kind, rows))
+    """Build a task to train, on its pretrained backbone, with a tokenizer fitted to the rows."""
+    kind, stored = choices.task, stored or StoredModel(recipe.backbone)
+    stored.require_ability(choices.task_name)
+    vocabulary = fit_vocabulary(stored, kind, recipe, lambda: row_texts(kind, rows))
     facts = kind.study(rows, vocabulary.tokenizer, choices.task_settings)
     if recipe.from_scratch:
-        checkpoint, state = Checkpoint(source.config, {}), TaskState()
+        checkpoint, state = Checkpoint(stored.config, {}), TaskState()
     else:
-        checkpoint, state = source.read(kind)
-    if source.run and source.run["task"] != choices.task_name:
-        state = TaskState(state.weights, kind.adopt(checkpoint, source.folder).facts)
+        checkpoint, state = stored.read(kind)
+    if stored.run and stored.run["task"] != choices.task_name:
+        state = TaskState(state.weights, kind.adopt(checkpoint, stored.folder).facts)
     changes = Changes(
         layers=recipe.layers,
         dropout=recipe.dropout,
@@ -134,15 +140,17 @@ def prepare_task(
         tasks=kind.task_ids,
         random_seed=recipe.seed if recipe.from_scratch else None,
     )
-    backbone = source.kind(checkpoint, backend, changes)
-    source.forget_weights()
+    backbone = stored.backbone_class(checkpoint, backend, changes)
+    stored.forget_weights()
     state = kind.inherit(state, facts)
     task = kind(choices.task_settings, backbone, vocabulary.tokenizer, choices.decoder, state)
     return task, vocabulary
 
 
-def _without_unsupported(source: Source, state: TaskState, given: dict[str, Any]) -> dict[str, Any]:
-    """The user has to turn off each of the model's own settings that nlpkit can't apply."""
+def _without_unsupported(
+    stored: StoredModel, state: TaskState, given: dict[str, Any]
+) -> dict[str, Any]:
+    """Drop the model's settings that nlpkit can't apply, once the user has turned each one off."""
     flags = {
         key: f"--set {key}={off}"
         for key, off in state.unsupported.items()
@@ -150,21 +158,21 @@ def _without_unsupported(source: Source, state: TaskState, given: dict[str, Any]
     }
     if flags:
         raise NlpkitError(
-            f"nlpkit can't apply {source.name}'s own {', '.join(flags)}, so its results would "
+            f"nlpkit can't apply {stored.name}'s own {', '.join(flags)}, so its results would "
             f"differ from its authors'. To run it without them, add {' '.join(flags.values())}"
         )
     return {key: value for key, value in given.items() if key not in state.unsupported}
 
 
 def _is_off(value: Any, off: Any) -> bool:
-    """Any empty value is 0, whether it is given in Python or as JSON on the command line."""
+    """An empty value counts as 0, whether it is given in Python or as JSON on the command line."""
     with suppress(TypeError, ValueError):
         value = json.loads(value)
     return bool((value or 0) == off)
 
 
 def _tasks_by_preference() -> Iterator[tuple[str, type[Task]]]:
-    """The order is the same however the plugins were installed."""
+    """Yield the tasks to try on a published model, in an order that no installation changes."""
     first, last = registry().data["published"], registry().data["embedder"]
     yield from ((name, registry().load("task", name)) for name in first)
     embedder = registry().load("task", last)
@@ -175,19 +183,19 @@ def _tasks_by_preference() -> Iterator[tuple[str, type[Task]]]:
     yield last, embedder
 
 
-def _trained_for(source: Source, task: str | None) -> tuple[str, Checkpoint, TaskState]:
-    """The task asked for, or the first that can use the model as it is."""
+def _trained_for(stored: StoredModel, task: str | None) -> tuple[str, Checkpoint, TaskState]:
+    """Read the model for the given task, or for the first task that can use it as it is."""
     named = [(task, registry().load("task", task))] if task else _tasks_by_preference()
     for name, kind in named:
         if task:
-            source.require(name)
-        elif kind.needs not in source.kind.abilities(source.config):
+            stored.require_ability(name)
+        elif kind.needs not in stored.backbone_class.abilities(stored.config):
             continue
-        checkpoint, state = source.read(kind)
+        checkpoint, state = stored.read(kind)
         if state.trained:
-            source.forget_weights()
+            stored.forget_weights()
             return name, checkpoint, state
     raise NlpkitError(
-        f"{source.name} has not been trained for {task or 'any task'}. "
-        f"Train it: nlpkit run {task or 'TASK'} --backbone {source.name} --train FILE"
+        f"{stored.name} has not been trained for {task or 'any task'}. "
+        f"Train it: nlpkit run {task or 'TASK'} --backbone {stored.name} --train FILE"
     )

@@ -6,16 +6,14 @@ into place, so a kill at any moment leaves the old model or the new one.
 """
 
 import os
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Task, TaskState
-from nlpkit.engine.files import user_path, write_json, writing
+from nlpkit.engine.files import scratch_folder, user_path, write_json, writing
 from nlpkit.engine.models.checkpoints import read_checkpoint, write_checkpoint
 from nlpkit.helpers.json_files import read_json
 
@@ -42,30 +40,21 @@ class RunFolder:
         return (self.path / UNFINISHED).exists() and not self.is_finished
 
     def save(self, task: Task, description: dict[str, Any]) -> None:
-        """`description` has the task's name, its settings, and the tokenizer that reads it back."""
+        """Write the task's model. `description` is what run.json says of how it was trained."""
         backbone, state = task.backbone.checkpoint(), task.state()
         head = {HEAD + name: value for name, value in state.weights.items()}
-        with self._staging() as staged:
+        with writing(self.path), scratch_folder(self.path, STAGING) as staged:
             files = _save_tokenizer(task, staged)
             write_checkpoint(Checkpoint(backbone.config, backbone.weights | head), staged)
             described = {"format": FORMAT, **description, "facts": state.facts, "files": files}
             write_json(staged / DESCRIPTION, described)
+            self.replace_with(staged)
 
     def replace_with(self, folder: Path) -> None:
-        """Take all the files of a subfolder that holds a whole run."""
+        """Replace the run's files with those of a subfolder that holds a whole run."""
         with writing(self.path):
             folder.rename(self.path / _INCOMING)
         self._settle()
-
-    @contextmanager
-    def _staging(self) -> Iterator[Path]:
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(".partial", STAGING, self.path) as scratch:
-                # The scratch folder is private, and one inside it follows the umask.
-                (staged := Path(scratch) / "model").mkdir()
-                yield staged
-                self.replace_with(staged)
 
     def _settle(self) -> None:
         """Move the incoming files into place. Another process may be doing the same."""
@@ -121,25 +110,13 @@ def _files(folder: Path) -> list[Path]:
 
 
 def _tokenizer_names(folder: Path) -> set[Path]:
-    """Those that its run.json lists. A name that leads out of the folder is ignored."""
+    """The tokenizer files that run.json lists, except any name that leads out of the folder."""
     names = map(Path, read_json(folder / DESCRIPTION).get("files", []))
     return {name for name in names if not name.anchor and ".." not in name.parts}
 
 
-@contextmanager
-def tokenizers_os_errors() -> Iterator[None]:
-    """The tokenizers library reports a failed write as a bare Exception."""
-    try:
-        yield
-    except Exception as error:
-        if "os error" not in str(error):
-            raise
-        raise OSError(str(error)) from error
-
-
 def _save_tokenizer(task: Task, folder: Path) -> list[str]:
-    with tokenizers_os_errors():
-        task.tokenizer.save(folder)
+    task.tokenizer.save(folder)
     for path in (paths := _files(folder)):
         with path.open("r+b") as file:
             os.fsync(file.fileno())

@@ -1,10 +1,11 @@
-"""The characters and terms that a corpus uses often, and a vocabulary lacks."""
+"""Find the characters and terms that a corpus uses often and a vocabulary lacks."""
 
 import logging
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.helpers.text import IDEOGRAPH
@@ -25,9 +26,7 @@ def new_tokens(
 ) -> list[str]:
     found = []
     if characters:
-        counts: Counter[str] = Counter()
-        for text in texts():
-            counts.update(text)
+        counts = Counter(chain.from_iterable(texts()))
         common = [c for c, n in counts.most_common() if n >= _LEAST_COUNT and c.isprintable()]
         spellings, unknown = tokenizer.spellings(), tokenizer.special.get("unk")
         found = [
@@ -53,8 +52,8 @@ def _sample(texts: Iterable[str]) -> Iterator[str]:
 
 
 def frequent_terms(texts: list[str]) -> list[str]:
-    """Commonest first: Latin words, and runs of ideographs that stick together (their parts
-    meet far more often than by chance) yet stand free (many characters come before and after)."""
+    """The Latin words and Chinese terms, commonest first. A term is a run of ideographs with high
+    mutual information between its parts, and high entropy in the characters on either side."""
     runs = [run for text in texts for run in _RUN.findall(text)]
     counts = Counter(
         run[start : start + size]
@@ -83,6 +82,6 @@ def frequent_terms(texts: list[str]) -> list[str]:
 
 
 def _entropy(counts: list[int], total: int) -> float:
-    """Each time that there was no neighbour counts as a different one."""
+    """The entropy of a term's neighbours. Each missing neighbour counts as a distinct one."""
     alone = total - sum(counts)
     return (alone * math.log(total) - sum(n * math.log(n / total) for n in counts)) / total

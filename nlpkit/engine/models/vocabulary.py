@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.registry import registry
 from nlpkit.core.task import Task
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.engine.models.sources import Source
+from nlpkit.engine.models.stored_model import StoredModel
 from nlpkit.engine.models.terms import new_tokens
 from nlpkit.engine.settings import TrainingSettings
 
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 Texts = Callable[[], Iterable[str]]
 
-_WRITING = ("source-to-target", "infilling")
+WRITING = ("source-to-target", "infilling")
 _SHARED_ROLES = ("pad", "start", "end", "mask")
 
 
@@ -26,8 +27,9 @@ _SHARED_ROLES = ("pad", "start", "end", "mask")
 class Vocabulary:
     tokenizer: Tokenizer
     loader: str
-    """The registered tokenizer that reads it back."""
+    """The name of the registered tokenizer that loads the saved files."""
     choice: str
+    """The `tokenizer` setting, with its default filled in."""
     added: list[str]
     carried: dict[str, int]
     """How many tokens start from each kind of origin. Empty if the vocabulary is unchanged."""
@@ -35,9 +37,7 @@ class Vocabulary:
 
 def unknown_characters(tokenizer: Tokenizer, texts: Iterable[str]) -> tuple[Counter[str], float]:
     """The characters that the tokenizer can't represent, and their share of all characters."""
-    counts: Counter[str] = Counter()
-    for text in texts:
-        counts.update(text)
+    counts = Counter(chain.from_iterable(texts))
     characters = [character for character in counts if character.isprintable()]
     ids = zip(characters, tokenizer.encode(characters), strict=True)
     unknown = Counter({c: counts[c] for c, found in ids if tokenizer.special.get("unk") in found})
@@ -45,28 +45,28 @@ def unknown_characters(tokenizer: Tokenizer, texts: Iterable[str]) -> tuple[Coun
 
 
 def fit_vocabulary(
-    source: Source, task: type[Task], recipe: TrainingSettings, texts: Texts
+    stored: StoredModel, task: type[Task], recipe: TrainingSettings, texts: Texts
 ) -> Vocabulary:
-    base = source.tokenizer()
-    choice = recipe.tokenizer or _default(source, task)
+    base = stored.tokenizer()
+    choice = recipe.tokenizer or _default(stored, task)
     roles, size = list(task.special_tokens), len(base)
     if registry().has("tokenizer", choice):
         tokenizer = registry().load("tokenizer", choice).fit(base, texts())
-        loader = source.tokenizer_name if tokenizer is base else choice
+        loader = stored.tokenizer_name if tokenizer is base else choice
     else:
-        other = lender(choice)
+        other = tokenizer_model(choice)
         tokenizer, loader = other.tokenizer(), other.tokenizer_name
         roles += [role for role in _SHARED_ROLES if role in base.special]
 
-    kept, own_tokens = tokenizer is base, _wanted_tokens(source, tokenizer, recipe, texts)
+    kept, own_tokens = tokenizer is base, _wanted_tokens(stored, tokenizer, recipe, texts)
     spelled = {text.strip() for text in tokenizer.spellings()} if own_tokens else set()
     tokens = [token for token in own_tokens if token not in spelled]
     roles = [role for role in dict.fromkeys(roles) if role not in tokenizer.special]
     if tokens or roles:
         tokenizer.add(tokens, roles)
     if kept and len(tokenizer) > size:
-        base = source.tokenizer()
-    rows = source.config.get("vocab_size", len(base))
+        base = stored.tokenizer()
+    rows = stored.config.get("vocab_size", len(base))
     check_size(base, rows)
     if kept and len(tokenizer) == size <= rows:
         return Vocabulary(tokenizer, loader, choice, own_tokens, {})
@@ -75,7 +75,7 @@ def fit_vocabulary(
     origins += _origins_by_text(tokenizer, base, len(origins))
     unknown = base.special_id("unk", "end")
     tokenizer.origins = [[i if i < rows else unknown for i in ids] for ids in origins]
-    carried = _census(tokenizer, base)
+    carried = _count_origins(tokenizer, base)
     logger.info(
         "Vocabulary: of %d tokens, %d keep the backbone's embeddings, %d start from its pieces, "
         "and %d are unknown to it.",
@@ -86,13 +86,13 @@ def fit_vocabulary(
 
 
 def _wanted_tokens(
-    source: Source, tokenizer: Tokenizer, recipe: TrainingSettings, texts: Texts
+    stored: StoredModel, tokenizer: Tokenizer, recipe: TrainingSettings, texts: Texts
 ) -> list[str]:
     if invisible := [token for token in recipe.tokens if not token.isprintable()]:
         raise NlpkitError(f"The token {invisible[0]!a} has an invisible character. Remove it.")
     can_add = type(tokenizer).add is not Tokenizer.add
-    # An earlier run has trained the embeddings of those that it added.
-    earlier = source.run.get("added_tokens", []) if source.run and can_add else []
+    # Keep the tokens that an earlier run added, because it has trained their embeddings.
+    earlier = stored.run.get("added_tokens", []) if stored.run and can_add else []
     found = new_tokens(tokenizer, texts, recipe.new_tokens, recipe.new_terms)
     return list(dict.fromkeys([*recipe.tokens, *earlier, *found]))
 
@@ -106,17 +106,16 @@ def check_size(tokenizer: Tokenizer, rows: int) -> None:
         )
 
 
-def _default(source: Source, task: type[Task]) -> str:
-    """The backbone's own loses characters, and a task that writes text needs its spaces too."""
-    name = task.default_tokenizer(source.family)
-    if name != "pretrained":
-        return name
-    return "verbatim" if task.needs in _WRITING else "extended"
+def _default(stored: StoredModel, task: type[Task]) -> str:
+    name = task.default_tokenizer(stored.family)
+    replacements = registry().data["default_tokenizers"].get(name, {})
+    return str(replacements.get("writing" if task.needs in WRITING else "reading", name))
 
 
-def lender(name: str) -> Source:
+def tokenizer_model(name: str) -> StoredModel:
+    """The model that a --tokenizer names, when it isn't the name of a registered tokenizer."""
     try:
-        return Source(name)
+        return StoredModel(name)
     except NlpkitError as error:
         if re.search(r"[/\\:]", name) or name in registry().data["backbones"]:
             raise
@@ -126,7 +125,7 @@ def lender(name: str) -> Source:
 
 
 def _origins_by_text(new: Tokenizer, old: Tokenizer, first: int) -> list[Sequence[int]]:
-    """From id `first` on: the old token with the same text or role, or else the text's pieces."""
+    """Match each id from `first` on to the old token of its text or role, or else to its pieces."""
     if first == len(new):
         return []
     old_spellings, spellings = old.spellings(), new.spellings()[first:]
@@ -149,7 +148,7 @@ def _origins_by_text(new: Tokenizer, old: Tokenizer, first: int) -> list[Sequenc
     return origins
 
 
-def _census(new: Tokenizer, old: Tokenizer) -> dict[str, int]:
+def _count_origins(new: Tokenizer, old: Tokenizer) -> dict[str, int]:
     counts = dict.fromkeys(("kept", "from_pieces", "unknown"), 0)
     old_spellings, unknown = old.spellings(), old.special_id("unk", "end")
     roles = {i: role for role, i in new.special.items()}

@@ -22,7 +22,7 @@ from nlpkit.engine.files import refuse_occupied, user_path, write_json
 from nlpkit.engine.inference.model import load
 from nlpkit.engine.models.checkpoints import weight_files
 from nlpkit.engine.models.run_folder import METRICS
-from nlpkit.engine.models.vocabulary import lender
+from nlpkit.engine.models.vocabulary import tokenizer_model
 from nlpkit.engine.settings import MachineSettings, ReadingSettings, choose, flatten, keys
 from nlpkit.engine.training.plans import Plan, make_plan, merge_settings
 from nlpkit.engine.training.resuming import FREE_TO_CHANGE, refuse_changed_models, run_identity
@@ -44,7 +44,7 @@ _TIMED_INPUTS = 128
 class Comparison:
     path: Path
     results: list[dict[str, Any]]
-    """For each combination: what it is, its metrics and their intervals, its speed and size."""
+    """Each combination's settings, metrics, confidence intervals, speed and size."""
 
 
 def compare(
@@ -57,7 +57,7 @@ def compare(
     on_step: Callable[[Progress], None] | None = None,
     **settings: Any,
 ) -> Comparison:
-    """Takes `run`'s arguments. `backbone`, `tokenizer`, `seed` and `decoder` may be lists."""
+    """Take `run`'s arguments. `backbone`, `tokenizer`, `seed` and `decoder` may be lists."""
     given = merge_settings(config, {"train": train, "dev": dev, "test": test} | settings)
     given |= {key: _rereadable(given[key]) for key in given.keys() & _SETS}
     out, options = given.pop("out", None), {key: _listed(given.pop(key, None)) for key in _VARIED}
@@ -75,7 +75,7 @@ def compare(
     plans = {name: make_plan(task, common | own | first) for name, own in distinct.items()}
     for name in filter(None, options["tokenizer"]):
         if not registry().has("tokenizer", name):
-            lender(name)
+            tokenizer_model(name)
     plan = next(iter(plans.values()))
     identity = _identity(plan, common)
     folder = _claim(out, task, identity)
@@ -115,7 +115,7 @@ def _rereadable(data: Data) -> Data:
 
 
 def _identity(plan: Plan, common: dict[str, Any]) -> dict[str, Any]:
-    """What every run shares. A setting that names a file counts by what the file holds."""
+    """The settings that every run shares. One that names a file is identified by its content."""
     stable = common.keys() - {
         *_SETS,
         *keys(MachineSettings),
@@ -132,7 +132,7 @@ def _identity(plan: Plan, common: dict[str, Any]) -> dict[str, Any]:
 
 
 def _spelled_out(task: str, values: dict[str, Any]) -> dict[str, Any]:
-    """Every setting of the decoder, or loading would take the rest from an earlier command."""
+    """Give all the decoder's settings, so that loading takes none from the saved run."""
     choices = choose(task, values)
     if not choices.decoder:
         return {}
@@ -146,7 +146,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _decoder_settings(name: str | None, given: dict[str, Any]) -> dict[str, Any]:
-    """Each decoder gets the given settings that it takes."""
+    """Those of the given settings that this decoder declares."""
     if name is None:
         return {}
     taken = keys(registry().load("decoder", name).Settings)
@@ -178,7 +178,7 @@ def _claim(out: str | Path | None, task: str, identity: dict[str, Any]) -> Path:
 
 def _measure(path: Path, rows: list[Row], settings: dict[str, Any]) -> dict[str, Any]:
     model = load(path, **settings)
-    trained, summary = Workspace(path).folder.description()["settings"], read_json(path / METRICS)
+    trained, summary = Workspace(path).description()["settings"], read_json(path / METRICS)
     evaluation = model.evaluate_rows(rows)  # which also warms the model up
     inputs = model.questions(rows)[0][:_TIMED_INPUTS] if evaluation.examples else []
     started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""What a run will do: its settings, backbone and rows, found before any weights are loaded."""
+"""Work out a run's settings, backbone and rows, before any weights are loaded."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -9,17 +9,16 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
-from nlpkit.core.task import Row, Task
+from nlpkit.core.task import Row
 from nlpkit.engine.data.row_store import RowStore
 from nlpkit.engine.data.splits import Splits, read_splits
-from nlpkit.engine.models.sources import Source
+from nlpkit.engine.models.stored_model import StoredModel
 from nlpkit.engine.settings import (
     Choices,
     MachineSettings,
     ReadingSettings,
     TrainingSettings,
     choose,
-    keys,
     pick,
     read_config,
 )
@@ -33,10 +32,11 @@ _DOCUMENTS_AT_ONCE = 64
 class Plan:
     task: str
     given: dict[str, Any]
+    """The settings that the user chose."""
     choices: Choices
     machine: MachineSettings
     recipe: TrainingSettings
-    source: Source
+    stored: StoredModel
     splits: Splits
     rows: Sequence[Row]
     """The training rows, with documents cut up."""
@@ -52,36 +52,39 @@ def merge_settings(config: str | Path | None, arguments: Mapping[str, Any]) -> d
     return given | {key: value for key, value in arguments.items() if value is not None}
 
 
-def take_reading(given: dict[str, Any]) -> dict[str, Any]:
-    """Take out the keys that say how data files are read."""
-    taken = {key: given.pop(key, None) for key in keys(ReadingSettings)}
-    return pick(ReadingSettings, taken).model_dump()
+def separate_data(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split a command's arguments into those that the data is read with, and the settings."""
+    data = {key: arguments.get(key) for key in ("train", "dev", "test", "columns")}
+    data |= pick(ReadingSettings, arguments).model_dump()
+    return data, {key: value for key, value in arguments.items() if key not in (*data, "out")}
 
 
-def make_plan(task: str, given: Mapping[str, Any]) -> Plan:
-    given = dict(given)
-    train, dev, test, columns, out = (
-        given.pop(key, None) for key in ("train", "dev", "test", "columns", "out")
-    )
-    reading = take_reading(given)
-    demo = ["demo"] if train is None else []
-    values = registry().task_defaults(task, *demo) | given
+def resolve_settings(
+    task: str, given: Mapping[str, Any], *variants: str
+) -> tuple[Choices, TrainingSettings, MachineSettings]:
+    values = registry().task_defaults(task, *variants) | dict(given)
+    return choose(task, values), pick(TrainingSettings, values), pick(MachineSettings, values)
+
+
+def make_plan(task: str, arguments: Mapping[str, Any]) -> Plan:
+    data, given = separate_data(arguments)
+    demo = ["demo"] if data["train"] is None else []
     # A mistake in the settings or the data is found before anything is downloaded.
-    kind, recipe = choose(task, values).task, pick(TrainingSettings, values)
+    choices, recipe, _ = resolve_settings(task, given, *demo)
     if demo:
         logger.info("No --train: this is the demo, on synthetic data.")
-    splits = read_splits(kind, train, dev, test, columns, recipe.skip_bad_rows, **reading)
-    source = Source.for_task(recipe.backbone, task)
+    splits = read_splits(choices.task, **data, skip_bad=recipe.skip_bad_rows)
+    stored = StoredModel(recipe.backbone)
+    stored.require_ability(task)
 
-    values = registry().task_defaults(task, source.family, *demo) | given
-    choices, recipe = choose(task, values), pick(TrainingSettings, values)
-    rows = training_rows(kind, splits, choices.task_settings)
-    machine = pick(MachineSettings, values)
-    return Plan(task, given, choices, machine, recipe, source, splits, rows, out, bool(demo))
+    choices, recipe, machine = resolve_settings(task, given, stored.family, *demo)
+    rows, out = training_rows(choices, splits), arguments.get("out")
+    return Plan(task, given, choices, machine, recipe, stored, splits, rows, out, bool(demo))
 
 
-def training_rows(kind: type[Task], splits: Splits, settings: Any) -> Sequence[Row]:
+def training_rows(choices: Choices, splits: Splits) -> Sequence[Row]:
     """The rows to train on, with documents cut up and the task's own rows added."""
+    kind, settings = choices.task, choices.task_settings
     if isinstance(splits.train, RowStore):
         documents = iter(splits.train)
         groups = iter(lambda: list(islice(documents, _DOCUMENTS_AT_ONCE)), [])

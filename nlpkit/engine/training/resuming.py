@@ -1,4 +1,4 @@
-"""What makes a command the same as the one that began an unfinished run.
+"""Decide whether a command is the same as the one that began an unfinished run.
 
 A run records its settings, and which of them were defaults. Resuming uses the recorded defaults,
 so that a run ends as it began even if nlpkit's own have changed since.
@@ -16,7 +16,7 @@ from nlpkit.core.registry import registry
 from nlpkit.engine.data.splits import row_texts
 from nlpkit.engine.models.fingerprints import differing_files, fingerprint
 from nlpkit.engine.models.run_folder import RunFolder
-from nlpkit.engine.models.vocabulary import lender, unknown_characters
+from nlpkit.engine.models.vocabulary import WRITING, tokenizer_model, unknown_characters
 from nlpkit.engine.settings import flatten
 from nlpkit.engine.training.plans import Plan
 
@@ -35,25 +35,25 @@ def run_identity(plan: Plan) -> dict[str, Any]:
     own = plan.choices.task_settings
     for name in (name for name, field in type(own).model_fields.items() if field.exclude):
         settings[f"{name} data"] = hashlib.sha256(repr(getattr(own, name)).encode()).hexdigest()
-    settings["backbone"] = plan.source.lasting_name
+    settings["backbone"] = plan.stored.lasting_name
     return dict(json.loads(json.dumps({"task": plan.task, **settings, **plan.splits.digests()})))
 
 
 def _fingerprints(plan: Plan, tokenizer: str | None) -> dict[str, dict[str, str]]:
-    """Of the backbone, and of the model that lends its tokenizer, by the name of the setting."""
-    source, has_weights, found = plan.source, not plan.recipe.from_scratch, {}
+    """The fingerprints of the backbone and of any model given as --tokenizer, by setting."""
+    stored, has_weights, found = plan.stored, not plan.recipe.from_scratch, {}
     if tokenizer and not registry().has("tokenizer", tokenizer):
-        found["tokenizer"] = fingerprint(lender(tokenizer).folder, weights=False)
-    if has_weights and not source.run:
-        source.read(plan.choices.task)  # This fetches the weights, and keeps them for training.
-    found["backbone"] = fingerprint(source.folder, has_weights)
-    if bridge := source.config.get("bridge"):
+        found["tokenizer"] = fingerprint(tokenizer_model(tokenizer).folder, weights=False)
+    if has_weights and not stored.run:
+        stored.read(plan.choices.task)  # This fetches the weights, and keeps them for training.
+    found["backbone"] = fingerprint(stored.folder, has_weights)
+    if bridge := stored.config.get("bridge"):
         found["backbone"]["bridge"] = bridge
     return found
 
 
 def refuse_changed_models(run: Path, plan: Plan, tokenizer: str | None) -> None:
-    """A finished run stands in for a new one only if it began from the same files."""
+    """Refuse to reuse a finished run whose backbone or tokenizer files have changed since."""
     earlier = RunFolder(run).description().get("fingerprints", {})
     for role, now in _fingerprints(plan, tokenizer).items():
         if files := differing_files(earlier.get(role, now), now):
@@ -61,14 +61,14 @@ def refuse_changed_models(run: Path, plan: Plan, tokenizer: str | None) -> None:
                 f"The {role} has changed in {files} since {run} was trained from it. "
                 "Choose another --out."
             )
-    plan.source.forget_weights()
+    plan.stored.forget_weights()
 
 
 @dataclass(frozen=True)
 class Identity:
     values: dict[str, Any]
     fingerprints: dict[str, dict[str, str]]
-    """The models among the values, which count by their content and not by their name."""
+    """For the values that name models, which are compared by content and not by name."""
     given: frozenset[str]
     """The settings that the user chose."""
 
@@ -78,7 +78,7 @@ class Identity:
         return cls(run_identity(plan), fingerprints, frozenset(plan.given))
 
     def record(self, resolved: dict[str, Any] | None = None) -> dict[str, Any]:
-        """What unfinished.json holds. `resolved` has the values that defaults came to."""
+        """What unfinished.json holds. `resolved` has the defaults that were worked out later."""
         defaults = [key for key in self.values if key not in self.given and _is_setting(key)]
         others = {"defaults": defaults, "fingerprints": self.fingerprints}
         return self.values | (resolved or {}) | others
@@ -124,12 +124,12 @@ def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def default_tokenizer_of_0_1(plan: Plan) -> str:
-    """That version left the choice out of its record, and made it again on resuming."""
+    """The tokenizer that 0.1.0 chose by default. Its unfinished runs didn't record the choice."""
     task = plan.choices.task
-    name = task.default_tokenizer(plan.source.family)
+    name = task.default_tokenizer(plan.stored.family)
     if name not in ("pretrained", "extended", "verbatim"):
         return name
     sample = islice(row_texts(task, plan.rows), 2000)
-    share = unknown_characters(plan.source.tokenizer(), sample)[1]
-    most = 0.02 if task.needs in ("source-to-target", "infilling") else 0.15
+    share = unknown_characters(plan.stored.tokenizer(), sample)[1]
+    most = 0.02 if task.needs in WRITING else 0.15
     return "lossless" if share > most else "pretrained"

@@ -1,13 +1,14 @@
-"""A whole run: read, train, keep the best checkpoint, evaluate."""
+"""Carry out a whole run: read the data, train, keep the best checkpoint and evaluate it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.registry import registry
 from nlpkit.core.task import Example, Row, Task, TaskState
 from nlpkit.engine import processes
 from nlpkit.engine.data.columns import ColumnChoice
@@ -18,10 +19,10 @@ from nlpkit.engine.evaluation.results import Evaluation
 from nlpkit.engine.files import user_path
 from nlpkit.engine.inference.model import Model
 from nlpkit.engine.models.loading import prepare_task, start_backend, trained_task
-from nlpkit.engine.models.sources import Source
+from nlpkit.engine.models.stored_model import StoredModel
 from nlpkit.engine.settings import MachineSettings, TrainingSettings, choose, flatten, pick
-from nlpkit.engine.training.findings import findings
-from nlpkit.engine.training.loop import Fitting
+from nlpkit.engine.training.checking import findings
+from nlpkit.engine.training.loop import TrainingLoop
 from nlpkit.engine.training.plans import Plan, make_plan, merge_settings, training_rows
 from nlpkit.engine.training.resuming import Identity, default_tokenizer_of_0_1
 from nlpkit.engine.training.step import Progress, Trainer
@@ -38,14 +39,14 @@ class RunResult:
     loss: float
     tokens_per_second: float
     cut: int
-    """Training examples that were shortened to fit."""
+    """How many training examples were shortened to fit."""
     synthetic: bool
     devices: int
     resumed_from: int
     vocabulary: dict[str, int]
     """How many tokens kept their embeddings, start from pieces, or are unknown to the backbone."""
     skipped: int
-    """Bad rows that `skip_bad_rows` left out."""
+    """How many bad rows `skip_bad_rows` left out."""
     predicts: bool
     dev: Evaluation
     test: Evaluation | None
@@ -79,7 +80,7 @@ def run(
 ) -> RunResult:
     """Train `task` and save its best checkpoint. With no data, run the task's demo.
 
-    Called again after it was stopped, it resumes.
+    If a run is stopped, the same call resumes it.
     """
     data = {"train": train, "dev": dev, "test": test, "columns": columns, "out": out}
     given = merge_settings(config, data | settings)
@@ -100,11 +101,11 @@ def run(
 
 
 def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None) -> RunResult:
-    splits, source = plan.splits, plan.source
+    splits, stored = plan.splits, plan.stored
     if overwrite and plan.out:
-        _refuse_overwriting_a_source(Path(plan.out), source, plan.recipe.tokenizer)
+        _refuse_overwriting_a_source(Path(plan.out), stored, plan.recipe.tokenizer)
     parts = [plan.recipe, *plan.choices.all_settings()]
-    backend = start_backend(plan.machine, source, plan.given, parts, training=True)
+    backend = start_backend(plan.machine, stored, plan.given, parts, training=True)
     shared = f", in {backend.world} processes" * (backend.world > 1)
     logger.info("Backend: %s%s.", backend, shared)
     identity = Identity.of(plan)
@@ -113,15 +114,15 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
     home = None
     if not backend.rank:
         home = Workspace(plan.out) if plan.out else Workspace.find(identity)
-    begun = _as_begun(plan, identity, home and home.place_for(identity, overwrite))
-    defaults, facts = backend.exchange(begun)[0]
+    earlier = _earlier_choices(plan, identity, home and home.workspace_for(identity, overwrite))
+    defaults, facts = backend.exchange(earlier)[0]
     plan = _with_defaults(plan, defaults) if defaults else plan
     choices, recipe = plan.choices, plan.recipe
 
-    task, vocabulary = prepare_task(choices, recipe, backend, plan.rows, source)
+    task, vocabulary = prepare_task(choices, recipe, backend, plan.rows, stored)
     if facts is not None and facts != task.facts:
         task = _with_facts(task, facts)
-    model = Model(task, choices, source.lasting_name, source.folder)
+    model = Model(task, choices, stored.lasting_name, stored.folder)
     examples, cut = _examples(plan, model)
     trainer = Trainer(task, examples, recipe)
     settings = flatten([*model.choices.all_settings(), recipe]) | {"tokenizer": vocabulary.choice}
@@ -131,38 +132,39 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
         "tokenizer": vocabulary.loader,
         "added_tokens": vocabulary.added,
         "fingerprints": identity.fingerprints,
+        "plugins": _packages(model, stored, vocabulary.loader),
     }
     with ExitStack() as stack:
         workspace = None
         if not backend.rank:
             home = home or Workspace.new(plan.task)
             record = identity.record(defaults | {"tokenizer": vocabulary.choice})
-            workspace = stack.enter_context(home.claimed(identity, record, overwrite))
+            workspace = stack.enter_context(home.locked(identity, record, overwrite))
         path = backend.exchange(home and home.path)[0]
-        fitting = Fitting(model, trainer, splits.dev, recipe, workspace, description)
-        with fitting.saving_if_stopped():
-            standing = fitting.run(on_step)
-            best = standing.best
+        loop = TrainingLoop(model, trainer, splits.dev, recipe, workspace, description)
+        with loop.saving_if_stopped():
+            state = loop.run(on_step)
+            best = state.best
             assert best is not None
-            if splits.test and standing.best_step != standing.step:
+            if splits.test and state.best_step != state.step:
                 # Other processes may be on machines that don't have the run folder.
-                kept = backend.exchange(workspace and workspace.folder.read())[0]
-                task = trained_task(source, choices, backend, task.tokenizer, *kept)
+                kept = backend.exchange(workspace and workspace.read())[0]
+                task = trained_task(stored, choices, backend, task.tokenizer, *kept)
                 model = Model(task, choices, model.name, model.folder)
             result = RunResult(
                 path=path,
-                steps=standing.step,
-                best_step=standing.best_step,
-                loss=standing.loss,
-                tokens_per_second=standing.tokens / standing.seconds,
+                steps=state.step,
+                best_step=state.best_step,
+                loss=state.loss,
+                tokens_per_second=state.tokens / state.seconds,
                 cut=cut,
                 synthetic=plan.synthetic,
                 devices=backend.world,
-                resumed_from=fitting.resumed_from,
+                resumed_from=loop.resumed_from,
                 vocabulary=vocabulary.carried,
                 skipped=splits.skipped,
                 predicts=bool(model.choices.metrics),
-                dev=replace(best, baseline=standing.before_training or best.baseline),
+                dev=replace(best, baseline=state.before_training or best.baseline),
                 test=model.evaluate_rows(splits.test) if splits.test else None,
             )
             if workspace:
@@ -173,16 +175,34 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
     return result
 
 
-def _as_begun(
+def _packages(model: Model, stored: StoredModel, tokenizer: str) -> dict[str, dict[str, str]]:
+    """The package behind each plugin that loading the run will need, by kind and name."""
+    choices = model.choices
+    needed: dict[str, Container[str | None]] = {
+        "task": [choices.task_name],
+        "backbone": [stored.backbone_name],
+        "tokenizer": [tokenizer],
+        "decoder": [choices.model.decoder],
+        "metric": choices.metrics,
+    }
+    return {
+        kind: {
+            entry.name: entry.plugin for entry in registry().entries(kind) if entry.name in names
+        }
+        for kind, names in needed.items()
+    }
+
+
+def _earlier_choices(
     plan: Plan, identity: Identity, place: Workspace | None
 ) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """The defaults and the facts that a run had when it was stopped, if this resumes one."""
-    if not (place and place.holds_work and place.awaits(identity)):
+    """If the command resumes a run, return the defaults and the task facts that the run had."""
+    if not (place and place.has_checkpoint and place.is_resumed_by(identity)):
         return {}, None
     record = place.record()
     defaults = identity.earlier_defaults(record)
     if record["tokenizer"] is None:
-        saved = place.folder.description()["settings"] if place.folder.exists() else {}
+        saved = place.description()["settings"] if place.exists() else {}
         defaults["tokenizer"] = saved.get("tokenizer") or default_tokenizer_of_0_1(plan)
     return defaults, place.saved_facts()
 
@@ -191,18 +211,18 @@ def _with_defaults(plan: Plan, defaults: dict[str, Any]) -> Plan:
     values = {**plan.choices.values, **defaults}
     choices, rows = choose(plan.task, values), plan.rows
     if choices.task_settings != plan.choices.task_settings:
-        rows = training_rows(choices.task, plan.splits, choices.task_settings)
+        rows = training_rows(choices, plan.splits)
     return replace(plan, choices=choices, recipe=pick(TrainingSettings, values), rows=rows)
 
 
 def _with_facts(task: Task, facts: dict[str, Any]) -> Task:
-    """Facts decide how a task is built, and a later version may find others in the same rows."""
+    """Rebuild the task with saved facts, since a later nlpkit may find others in the same rows."""
     state = TaskState(task.state().weights, facts)
     return type(task)(task.settings, task.backbone, task.tokenizer, task.decoder, state)
 
 
-def _refuse_overwriting_a_source(out: Path, backbone: Source, tokenizer: str | None) -> None:
-    """The run would delete what it needs in order to resume."""
+def _refuse_overwriting_a_source(out: Path, backbone: StoredModel, tokenizer: str | None) -> None:
+    """A run that replaced its own backbone or tokenizer would be unable to resume."""
     folders = {"backbone": backbone.folder, "tokenizer": tokenizer}
     for role, folder in folders.items():
         if folder and user_path(folder).resolve() == user_path(out).resolve():
@@ -210,7 +230,7 @@ def _refuse_overwriting_a_source(out: Path, backbone: Source, tokenizer: str | N
 
 
 def _examples(plan: Plan, model: Model) -> tuple[Sequence[Example] | RowStore[Row], int]:
-    """What to train on, and how many of them were cut. What looks wrong is logged."""
+    """Return the training examples and how many were cut, and log whatever looks wrong."""
     task, splits = model.task, plan.splits
     # Dev and test rows that the model can't be scored on are refused before training.
     dev_size, *_ = [model.count_questions(part) for part in (splits.dev, splits.test) if part]

@@ -17,7 +17,7 @@ from nlpkit.engine.settings import TrainingSettings
 
 logger = logging.getLogger(__name__)
 
-# Only attention pads, and only among neighbours in a batch, so a little sorting is enough.
+# Batches are sorted by length within a pool. Only attention is padded, so a small pool is enough.
 _BATCHES_PER_POOL = 4
 
 
@@ -35,7 +35,7 @@ class Progress:
 
 
 def batches(sizes: Array, size: int, seed: int, epoch: int) -> list[Array]:
-    """The numbers of each batch's examples, given every example's count of tokens."""
+    """The example indices of each batch in an epoch. `sizes` has each example's token count."""
     rng = np.random.default_rng([seed, epoch])
     order = rng.permutation(len(sizes))
     pools = np.arange(len(order)) // (size * _BATCHES_PER_POOL)
@@ -69,8 +69,10 @@ class Trainer:
             ],
             settings.clip,
         )
-        is_corpus = isinstance(examples, RowStore)
-        self._sizes = np.zeros(len(examples), np.int8) if is_corpus else _sizes(examples)
+        if isinstance(examples, RowStore):  # Its rows are encoded a batch at a time.
+            self._sizes = np.zeros(len(examples), np.int8)
+        else:
+            self._sizes = np.array([example.tokens for example in examples])
         self._per_epoch = math.ceil(len(examples) / settings.batch_size)
         self.steps = settings.max_steps or settings.epochs * self._per_epoch
         self._passes = settings.accumulate
@@ -82,7 +84,7 @@ class Trainer:
     def take_step(self, step: int) -> Progress:
         started, ops = time.perf_counter(), self.task.backend
         epoch, index = divmod(step - 1, self._per_epoch)
-        # Every process prepares the whole batch, and so knows its weight without asking.
+        # Every process prepares the whole batch, and so knows its total weight by itself.
         batch = self._batch(epoch, index, (step - 1) / self.steps)
         prepared = time.perf_counter()
         weight = max(1, sum(example.weight for example in batch))
@@ -148,7 +150,3 @@ class Trainer:
         share = self.task.loss(examples) / weight
         self.optimizer.backward(share)
         return float(self.task.backend.numpy(share).item())
-
-
-def _sizes(examples: Sequence[Example]) -> Array:
-    return np.array([example.tokens for example in examples])

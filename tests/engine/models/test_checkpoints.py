@@ -1,6 +1,7 @@
 """Weight files that aren't safetensors, and folders that can't be read."""
 
 import json
+import os
 import pickle
 
 import numpy as np
@@ -9,8 +10,9 @@ from support import invoke, save_tiny_bert
 
 import nlpkit
 from nlpkit import NlpkitError
+from nlpkit.engine.models import fingerprints
 from nlpkit.engine.models.checkpoints import read_weights, write_weights
-from nlpkit.engine.models.paddle_pickle import read_paddle_file
+from nlpkit.engine.models.pickles import read_paddle_file
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
@@ -130,3 +132,17 @@ def test_a_chinese_roberta_counts_positions_as_the_paddlenlp_that_trained_it(
     write_weights(weights, bert / "model.safetensors")
     ours, expected = (nlpkit.load(f, precision="fp32").embed("你好") for f in (folder, bert))
     np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_weights_are_hashed_again_only_if_their_file_has_changed(tmp_path, monkeypatch):
+    path = save_tiny_bert(tmp_path) / "model.safetensors"
+    hashed, digest = [], fingerprints.digest
+    monkeypatch.setattr(fingerprints, "digest", lambda paths: hashed.extend(paths) or digest(paths))
+    before = fingerprints.fingerprint(tmp_path)  # The file is too new for its times to be trusted.
+    monkeypatch.setattr("nlpkit.engine.models.memo._SETTLED_SECONDS", 0)
+    assert [fingerprints.fingerprint(tmp_path) for _ in range(3)] == [before] * 3
+    assert hashed.count(path) == 2
+    times = path.stat()
+    path.write_bytes(path.read_bytes()[:-1] + b"x")
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert fingerprints.differing_files(before, fingerprints.fingerprint(tmp_path)) == path.name

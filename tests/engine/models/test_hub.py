@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import combinations
@@ -18,6 +20,7 @@ import nlpkit
 from nlpkit import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.engine.files import write_json
+from nlpkit.engine.models.hub import find_model
 from nlpkit.testing import tiny_model
 
 NAME, COMMIT = "harbour/tiny", "c0ffee" + "0" * 34
@@ -186,6 +189,20 @@ def test_a_download_that_was_stopped_goes_on(name, hub):
             result(NAME)
     hub.withheld = []
     assert result(NAME) == result(hub.files)
+
+
+def test_a_warm_load_imports_no_hub_client_until_the_cache_changes(hub, monkeypatch):
+    monkeypatch.setattr("nlpkit.engine.models.memo._SETTLED_SECONDS", 0)
+    publish(hub, "embedder")
+    find_model(NAME)
+    folder = find_model(NAME)
+    code = (
+        f"from nlpkit.engine.models.hub import find_model; print(find_model({NAME!r}));"
+        "import sys; assert 'huggingface_hub.file_download' not in sys.modules"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{folder}\n"
+    (folder / "1_Pooling" / "config.json").unlink()
+    assert (find_model(NAME) / "1_Pooling" / "config.json").exists()
 
 
 def test_a_folder_named_for_the_publisher_does_not_hide_a_model(hub, tmp_path, monkeypatch):

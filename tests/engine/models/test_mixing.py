@@ -123,11 +123,13 @@ def test_a_folder_with_no_tokenizer_json(name, tmp_path):
 )
 def test_real_configs_and_vocabularies(name, model_type, segments, positions, backend_name):
     from nlpkit.core.backbone import Changes, Checkpoint
-    from nlpkit.engine.models.sources import Source
+    from nlpkit.engine.models.stored_model import StoredModel
 
-    source = Source(real_data(f"checkpoints/{name}"))
+    source = StoredModel(real_data(f"checkpoints/{name}"))
     changes = Changes(layers=1, random_seed=0)
-    backbone = source.kind(Checkpoint(source.config, {}), make_backend(backend_name), changes)
+    backbone = source.backbone_class(
+        Checkpoint(source.config, {}), make_backend(backend_name), changes
+    )
     found = source.config["model_type"], backbone.segment_count, backbone.max_positions
     assert found == (model_type, segments, positions)
     if (source.folder / "vocab.txt").exists():

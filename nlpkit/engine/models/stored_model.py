@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from nlpkit.core.backbone import Backbone, Checkpoint
 from nlpkit.core.errors import NlpkitError
@@ -12,20 +12,23 @@ from nlpkit.core.registry import registry
 from nlpkit.core.task import Task, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.engine.files import user_path
-from nlpkit.engine.models.checkpoints import read_checkpoint, refuse_other_formats
-from nlpkit.engine.models.configs import read_model_config
+from nlpkit.engine.models.checkpoints import (
+    read_checkpoint,
+    read_model_config,
+    refuse_other_formats,
+)
 from nlpkit.engine.models.hub import find_model
 from nlpkit.engine.models.run_folder import DESCRIPTION, HEAD, RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-class Source:
-    """Its weights are fetched and read last, so that a mistake is found before the wait."""
+class StoredModel:
+    """The config is read at once and the weights last, so that mistakes are found early."""
 
     def __init__(self, name: str | Path) -> None:
         self.name = str(name)
-        # A folder wins over a short name, unless it is no model's, such as a plugin's own source.
+        # A folder wins over a short name, unless it holds no model, like a plugin's checkout.
         is_model = any(Path(name).glob("*config*.json")) or any(Path(name).glob("vocab*"))
         full = name if is_model else registry().data["backbones"].get(self.name, name)
         prefix, _, rest = str(full).partition(":")
@@ -34,9 +37,9 @@ class Source:
         if self._bridge and not user_path(rest).is_dir():
             self._place = registry().load("backbone", prefix).locate(rest) or rest
         self.folder = find_model(self._place, weights=False)
-        if self._bridge and not self.kind.is_needed_for(self.config):
+        if self._bridge and not self.backbone_class.is_needed_for(self.config):
             self._bridge = None
-            del self.config, self.kind
+            del self.config, self.backbone_class
         run = RunFolder(self.folder)
         self.run = run.description() if run.exists() else None
         if run.is_under_way:
@@ -45,15 +48,9 @@ class Source:
                 raise NlpkitError(f"{unfinished} It has no model until its first evaluation.")
             logger.warning("%s Its best checkpoint so far is used.", unfinished)
 
-    @classmethod
-    def for_task(cls, name: str | Path, task_name: str) -> Self:
-        source = cls(name)
-        source.require(task_name)
-        return source
-
     @property
     def lasting_name(self) -> str:
-        """A name that loads it again from any working directory."""
+        """A name that loads the model again from any working directory."""
         if not user_path(self._place).is_dir():
             return self.name
         return (f"{self._bridge}:" if self._bridge else "") + str(self.folder.resolve())
@@ -64,23 +61,47 @@ class Source:
             refuse_other_formats(self.folder)
         return read_model_config(self.folder) | ({"bridge": self._bridge} if self._bridge else {})
 
+    @property
+    def backbone_name(self) -> str:
+        return str(self.config.get("bridge") or self.config["model_type"])
+
     @cached_property
-    def kind(self) -> type[Backbone]:
-        name = self.config.get("bridge") or self.config["model_type"]
+    def backbone_class(self) -> type[Backbone]:
+        self.require_plugin("backbone", name := self.backbone_name)
         if not registry().has("backbone", name):
+            advice = registry().data["advice"]["bridge"].format(self.name)
             raise NlpkitError(
-                f"nlpkit doesn't carry {self.name}'s architecture, '{name}'. Name it through a "
-                f"bridge: transformers:{self.name} on torch, or paddlenlp:{self.name} on paddle."
+                f"nlpkit doesn't carry {self.name}'s architecture, '{name}'. {advice}"
             )
         kind: type[Backbone] = registry().load("backbone", name)
         return kind
 
+    def require_plugin(self, kind: str, name: str) -> None:
+        """If this is a run and the plugin is missing, raise an error that says what to install."""
+        if not self.run or registry().has(kind, name):
+            return
+        package = self.run.get("plugins", {}).get(kind, {}).get(name)
+        wanted = (
+            f"or upgrade the package {package!r}" if package else "the package that provides it"
+        )
+        message = (
+            f"{self.name} needs the {kind} {name!r}, whose plugin is missing. Install {wanted}."
+        )
+        if registry().failures:
+            message += " If it is installed, `nlpkit doctor` says why it didn't load."
+        if kind in ("decoder", "metric"):
+            message += f" Or use another {kind}: --set {kind}=NAME"
+        raise NlpkitError(message)
+
     @property
     def family(self) -> str:
-        return self.kind.family_of(self.config)
+        return self.backbone_class.family_of(self.config)
 
-    def require(self, task_name: str) -> None:
-        task, abilities = registry().load("task", task_name), self.kind.abilities(self.config)
+    def require_ability(self, task_name: str) -> None:
+        task, abilities = (
+            registry().load("task", task_name),
+            self.backbone_class.abilities(self.config),
+        )
         if task.needs not in abilities:
             fitting = [
                 name for name, other in registry().usable("task") if other.needs in abilities
@@ -88,10 +109,11 @@ class Source:
             raise NlpkitError(
                 f"{task_name} needs a backbone that can do {task.needs}, and {self.name} can't. "
                 f"It pairs with: {', '.join(fitting)}. {task_name} pairs with any native encoder, "
-                "such as bert-base-chinese."
+                f"such as {registry().data['default_backbone']}."
             )
 
     def tokenizer(self) -> Tokenizer:
+        self.require_plugin("tokenizer", self.tokenizer_name)
         tokenizer: Tokenizer = registry().load("tokenizer", self.tokenizer_name).load(self.folder)
         return tokenizer
 
@@ -100,12 +122,12 @@ class Source:
         if self.run:
             return str(self.run.get("tokenizer") or self.run["settings"]["tokenizer"])
         try:
-            return self.kind.tokenizer_name
-        except NlpkitError:  # a folder that only lends its tokenizer needs no usable config
+            return self.backbone_class.tokenizer_name
+        except NlpkitError:  # A folder given as --tokenizer needs no usable config.
             return Backbone.tokenizer_name
 
     def read(self, task: type[Task]) -> tuple[Checkpoint, TaskState]:
-        """The backbone's weights, and what the run learned or `task` can use of the model."""
+        """The backbone's weights, and the run's task state or what `task` adopts of the model."""
         if self.run:
             return RunFolder(self.folder).read()
         return self.published, task.adopt(self.published, self.folder)
@@ -122,7 +144,7 @@ class Source:
                 "model that they were made from, with --precision int8 if memory is short."
             )
         checkpoint = replace(checkpoint, config=self.config)
-        return replace(checkpoint, config=self.kind.published_config(checkpoint))
+        return replace(checkpoint, config=self.backbone_class.published_config(checkpoint))
 
     def forget_weights(self) -> None:
         self.__dict__.pop("published", None)
