@@ -82,9 +82,7 @@ def train(case):
             losses.append(trainer.take_step(1).loss)
         return losses[0]
 
-    return turn, "fp32" if case.get("backend") == "paddle" and case[
-        "device"
-    ] == "cpu" else backend.precision
+    return turn, backend.training_precision
 
 
 def padded_batches(case):

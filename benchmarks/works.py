@@ -14,7 +14,7 @@ import nlpkit
 from nlpkit.core.registry import registry
 from nlpkit.engine.data.readers import labelled_rows
 from nlpkit.engine.models.hub import find_model
-from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type
+from nlpkit.plugins.backends.host import cpu_flags, mkl_cpu_type
 from nlpkit.plugins.tasks.generation.task import joined
 
 BERT = "bert-base-chinese"
@@ -257,7 +257,7 @@ def train(arguments, scratch):
 
 
 def paddle(arguments, scratch):
-    tuned = {"environment": {"MKL_DEBUG_CPU_TYPE": mkl_cpu_type(cpu_description()) or ""}}
+    tuned = {"environment": {"MKL_DEBUG_CPU_TYPE": mkl_cpu_type(cpu_flags()) or ""}}
     case, operations = training_case("unilm-sms", steps=1)
     contenders = {
         "nlpkit": ("ours.train", {"backend": "paddle"}),

@@ -21,16 +21,16 @@ class Heads:
     count: int
     scale: float
     bias: Tensor | None = None
-    """[buckets, heads], added to the scores."""
+    """A relative position bias, [buckets, heads], which is added to the scores."""
     bucket: Callable[[Array], Array] | None = None
-    """The bias's row for a key's position less the query's."""
+    """Maps a key's position minus the query's to a row of `bias`."""
 
 
 class Cache(ABC):
     """Every layer's keys and values for some rows, written by position."""
 
     lengths: Array
-    """Tokens kept per row. A forward pass writes after them; raise this to keep what it wrote."""
+    """Each row's cached tokens. A forward pass writes after them; add to this to keep its work."""
 
     @abstractmethod
     def select(self, rows: Array) -> None:
@@ -42,11 +42,11 @@ class Optimizer(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Add the loss's gradients to those gathered since the last step."""
+        """Add the loss's gradients to those accumulated since the last step."""
 
     @abstractmethod
     def clear(self) -> None:
-        """Forget the gradients gathered."""
+        """Discard the accumulated gradients."""
 
     @abstractmethod
     def step(self, lr: float) -> float:
@@ -82,22 +82,22 @@ class Backend(ABC):
         return f"{name}, on the {self.device}, in {self.precision}"
 
     def describe(self) -> dict[str, Any]:
-        """For `nlpkit doctor`."""
+        """The facts that `nlpkit doctor` shows."""
         return {"device": self.device, "precision": self.precision}
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
 
     def join(self, rank: int, world: int, local_rank: int) -> None:
-        """Meet the other processes that a launcher started, before any tensor is made."""
+        """Connect to the other processes that a launcher started, before any tensor is made."""
         raise NlpkitError("This backend runs on one device. Leave out --devices.")
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every process's value, in the order of their ranks."""
+        """All-gather a Python object: return every process's value, in order of rank."""
         return [value]
 
     def gather(self, x: Tensor | None) -> Tensor:
-        """Every process's rows, if it has any, end to end. Gradients reach this process's own."""
+        """Concatenate every process's rows. Only this process's rows get gradients."""
         if self.world == 1:
             return x
         parts = enumerate(self.exchange(None if x is None else self.numpy(x)))
@@ -116,14 +116,14 @@ class Backend(ABC):
 
     @abstractmethod
     def numpy(self, x: Tensor) -> Array:
-        """A copy on the host."""
+        """Copy the tensor to the host."""
 
     @abstractmethod
     def float32(self, x: Tensor) -> Tensor: ...
 
     @abstractmethod
     def lower(self, x: Tensor) -> Tensor:
-        """In the type that `matmul` computes in."""
+        """Cast the tensor to the type that `matmul` computes in."""
 
     @abstractmethod
     def training(self, seed: int) -> AbstractContextManager[None]:
@@ -131,7 +131,7 @@ class Backend(ABC):
 
     @abstractmethod
     def draw_seed(self) -> int | None:
-        """In training, a new seed that follows from the step's. Otherwise None."""
+        """In training, return a new seed derived from the step's seed. Otherwise return None."""
 
     @abstractmethod
     def inference(self) -> AbstractContextManager[None]:
@@ -156,7 +156,7 @@ class Backend(ABC):
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
     ) -> Tensor:
-        """[tokens, in] by [out, in], then gelu, gelu_tanh, relu, silu or tanh."""
+        """`x @ weight.T + bias` for a matrix x, then gelu, gelu_tanh, relu, silu or tanh."""
 
     def add_linear(
         self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, dropout: float
@@ -168,7 +168,7 @@ class Backend(ABC):
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-        """With no bias, T5's: it divides by the root mean square, and doesn't centre."""
+        """With no bias this is RMSNorm: it divides by the root mean square, and doesn't centre."""
 
     def layers(self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any) -> Tensor:
         """Chain `x = layer(x, *plans)`. A backend may recompute or capture the layers."""
@@ -202,7 +202,7 @@ class Backend(ABC):
     def plan_cross_attention(
         self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: Cache | None = None
     ) -> Any:
-        """Each sequence sees all of its own memory. A cache remembers it after the first pass."""
+        """Each sequence sees all of its memory, the encoder's output, which a cache then keeps."""
 
     @abstractmethod
     def cross_attention(
@@ -212,18 +212,18 @@ class Backend(ABC):
 
     @abstractmethod
     def softmax(self, x: Tensor) -> Tensor:
-        """Over the last axis."""
+        """Normalize over the last axis."""
 
     @abstractmethod
     def log_softmax(self, x: Tensor) -> Tensor:
-        """Over the rows of a matrix, in float32."""
+        """Normalize each row of a matrix, in float32."""
 
     @abstractmethod
     def cross_entropy(self, logits: Tensor, labels: Array) -> Tensor:
         """One float32 loss per row."""
 
     def label_and_uniform_losses(self, logits: Tensor, labels: Array) -> tuple[Tensor, Tensor]:
-        """Each row's cross-entropy, and its mean over every label, for smoothing."""
+        """Each row's cross-entropy with its label, and with a uniform label, for smoothing."""
         logits, (rows, width) = self.float32(logits), logits.shape
         losses = self.cross_entropy(logits, labels)
         own = self.take(logits.reshape([-1, 1]), np.arange(rows) * width + labels).reshape([-1])
@@ -242,9 +242,9 @@ class Backend(ABC):
     def max(self, x: Tensor, axis: int = -1) -> Tensor: ...
 
     def argmax(self, x: Tensor) -> Tensor:
-        """Each row's best column, on the device."""
+        """The column of each row's largest value, on the device."""
         return self.tensor(self.top_k(x, 1)[1][:, 0])
 
     @abstractmethod
     def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
-        """Each row's k largest values, in falling order, and their columns, on the host."""
+        """Each row's k largest values, largest first, and their columns, on the host."""

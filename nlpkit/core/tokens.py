@@ -42,7 +42,7 @@ class Tokens:
 
     @classmethod
     def join(cls, *parts: Self) -> Self:
-        """Put each sequence of one part before the same sequence of the next."""
+        """Concatenate the parts sequence by sequence: the nth of each makes the result's nth."""
         owners = np.concatenate([part.owners for part in parts])
         order = np.argsort(owners, kind="stable")
         per_token = {
@@ -62,14 +62,14 @@ class Tokens:
         return type(self)(**per_token, lengths=lengths)
 
     def causal(self) -> Self:
-        """The same, but that a token of level 0 sees nothing after itself."""
+        """A copy in which no token of level 0 sees a later token."""
         order = np.arange(len(self.ids)) - len(self.ids)
         levels = np.where(self.levels == 0, order, self.levels)
         return replace(self, levels=levels, reaches=np.where(self.levels == 0, order, self.reaches))
 
     @property
     def owners(self) -> Array:
-        """Each token's sequence."""
+        """The index of each token's sequence."""
         return np.arange(len(self.lengths)).repeat(self.lengths)
 
     @property
@@ -78,7 +78,7 @@ class Tokens:
 
     @property
     def places_source_first(self) -> Array:
-        """Each token's place, once every source token is put before the rest."""
+        """Each token's index if all source tokens (level 0) were moved before the rest."""
         return np.argsort(np.argsort(self.levels != 0, kind="stable"))
 
     @property
@@ -95,7 +95,7 @@ class Tokens:
 
 
 def count_up(counts: Array) -> Array:
-    """range(count) for each count, end to end."""
+    """Concatenate range(count) for each count: [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.asarray(np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts))
 
 

@@ -1,173 +1,47 @@
-"""Attention over packed tokens, planned once per batch."""
+"""The interface of an attention strategy. A backend holds one, and hands all attention to it."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nlpkit.core.backend import Backend, Cache, Heads, Tensor
-from nlpkit.core.tokens import Array, Tokens, grid
-from nlpkit.plugins.backends.cache import LaneCache
-
-_CELLS_WORTH_A_GROUP = {"cpu": 8_000, "gpu": 1_000_000}
-# Attention reads a cache's whole capacity, and growing copies it.
-_CACHE_BLOCK = {"cpu": 16, "gpu": 128}
+from nlpkit.core.backend import Cache, Heads, Tensor
+from nlpkit.core.tokens import Array, Tokens
 
 
-@dataclass(frozen=True)
-class Padding:
-    """How packed tokens become [rows, heads, longest, head width], and back."""
+class Attention(ABC):
+    """One way to compute attention. Each method serves the `Backend` method of a like name.
 
-    tokens: int
-    shape: tuple[int, int, int]
-    pad: Any
-    unpad: Any
-
-
-@dataclass(frozen=True)
-class Group:
-    """Rows that are padded together, for attention alone."""
-
-    padding: Padding
-    scale: float
-    mask: Tensor | None
-    """Added to the scores: [rows, 1 or heads, 1 or longest, keys]."""
-    cache: LaneCache | None = None
-    cache_cells: Tensor | None = None
-    memory: Padding | None = None
-
-
-class PlannedAttention(Backend):
-    @abstractmethod
-    def _split(self, x: Tensor, sizes: list[int]) -> list[Tensor]: ...
+    A strategy chooses the form of its cache, and of its layout: whatever it works out once for a
+    batch and then uses in every layer. Outside training, `dropout` is always 0.
+    """
 
     @abstractmethod
-    def _padding(self, padded: Array, packed: Array, heads: int, parts: int) -> Padding:
-        """`padded` is the token in each [row, column] cell, and `packed` each token's cell."""
+    def cache(self, rows: int) -> Cache: ...
 
     @abstractmethod
-    def _split_heads(self, x: Tensor, padding: Padding, parts: int) -> list[Tensor]:
-        """[tokens, parts * width] → `parts` of [rows, heads, longest, head width]."""
+    def plan(self, tokens: Tokens, heads: Heads, cache: Any) -> Any: ...
 
     @abstractmethod
-    def _merge_heads(self, x: Tensor, padding: Padding) -> Tensor: ...
+    def attend(self, qkv: Tensor, layout: Any, layer: int, dropout: float) -> Tensor: ...
 
     @abstractmethod
-    def _scatter(self, table: Tensor, rows: Tensor, values: Tensor) -> Tensor: ...
+    def plan_cross(
+        self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: Any
+    ) -> Any: ...
 
-    def cache(self, rows: int) -> Cache:
-        return LaneCache(self, rows, _CACHE_BLOCK[self.device])
+    @abstractmethod
+    def attend_cross(
+        self, queries: Tensor, memory: Tensor | None, layout: Any, layer: int, dropout: float
+    ) -> Tensor: ...
 
-    def plan_attention(self, tokens: Tokens, heads: Heads, cache: Cache | None = None) -> Any:
-        if cache is not None:
-            assert isinstance(cache, LaneCache)
-            return [self._cached_group(tokens, heads, cache)]
-        bounds = _like_lengths(tokens.lengths.tolist(), _CELLS_WORTH_A_GROUP[self.device])
-        return [self._group(tokens.rows(*pair), heads) for pair in pairwise(bounds)]
 
-    def _group(self, tokens: Tokens, heads: Heads) -> Group:
-        padded, real = grid(tokens.starts, tokens.lengths)
-        sees = real[:, None, :] if tokens.are_bidirectional else tokens.visibility()
-        positions = tokens.positions[padded]
-        longest = positions[[tokens.lengths.argmax()]]
-        if (positions == longest)[real].all():
-            positions = longest
-        mask = self._biased(self._mask(sees, heads, padded.shape[1]), heads, positions, positions)
-        padding = self._padding(padded, np.flatnonzero(real), heads.count, 3)
-        return Group(padding, heads.scale, mask)
+class Plan(NamedTuple):
+    """A batch's layout, with the strategy that made it and can read it."""
 
-    def _cached_group(self, tokens: Tokens, heads: Heads, cache: LaneCache) -> Group:
-        padded, packed = cache.arrange(tokens.lengths)
-        slots, sees = cache.admit(tokens, padded, packed)
-        stripes = np.arange(len(slots) * heads.count).reshape(len(slots), heads.count, 1)
-        cells = self.tensor((stripes * sees.shape[2] + slots[:, None, :]).ravel())
-        mask = self._biased(
-            self._mask(sees, heads, padded.shape[1]),
-            heads,
-            tokens.positions[padded],
-            cache.positions,
-        )
-        return Group(self._padding(padded, packed, heads.count, 3), heads.scale, mask, cache, cells)
-
-    def _mask(self, sees: Array, heads: Heads, queries: int) -> Tensor | None:
-        """`sees` is [rows, 1 or queries, keys]."""
-        if sees.all():
-            return None
-        return self.lower(self.tensor(np.where(sees[:, None], np.float32(0), np.float32(-np.inf))))
-
-    def _biased(self, mask: Tensor | None, heads: Heads, queries: Array, keys: Array) -> Tensor:
-        """`queries` and `keys` are their positions, as [rows or 1, count]."""
-        if heads.bias is None or heads.bucket is None:
-            return mask
-        least, buckets = offset_buckets(heads.bucket, queries, keys)
-        cells = buckets[keys[:, None, :] - queries[:, :, None] - least] * heads.count
-        cells = cells[:, None] + np.arange(heads.count).reshape(-1, 1, 1)
-        bias = self.lower(self.take(heads.bias.reshape([-1, 1]), cells).reshape(cells.shape))
-        return bias if mask is None else mask + bias
-
-    def attention(self, qkv: Tensor, plan: Any, layer: int, dropout: float = 0.0) -> Tensor:
-        parts = self._split(qkv, [group.padding.tokens for group in plan]) if plan[1:] else [qkv]
-        outputs = []
-        for part, group in zip(parts, plan, strict=True):
-            queries, keys, values = self._split_heads(part, group.padding, 3)
-            if group.cache is not None:
-                keys = self._remember(group, (layer, "keys"), keys)
-                values = self._remember(group, (layer, "values"), values)
-            attended = self._attend(queries, keys, values, group, dropout)
-            outputs.append(self._merge_heads(attended, group.padding))
-        return self.concat(outputs, axis=0) if outputs[1:] else outputs[0]
-
-    def _remember(self, group: Group, key: tuple[int, str], new: Tensor) -> Tensor:
-        assert group.cache is not None
-        lanes, heads, _, width = new.shape
-        shape = [lanes, heads, group.cache.positions.shape[1], width]
-        store = group.cache.stores.get(key)
-        table = (new.new_zeros(shape) if store is None else store).reshape([-1, width])
-        table = self._scatter(table, group.cache_cells, new.reshape([-1, width]))
-        group.cache.stores[key] = table.reshape(shape)
-        return group.cache.stores[key]
-
-    def plan_cross_attention(
-        self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: Cache | None = None
-    ) -> Group:
-        assert cache is None or isinstance(cache, LaneCache)
-        memory = mask = None
-        if memory_lengths is not None:
-            padded, real = grid(np.cumsum(memory_lengths) - memory_lengths, memory_lengths)
-            memory = self._padding(padded, np.flatnonzero(real), heads.count, 2)
-            mask = self._mask(real[:, None, :], heads, 1)
-        if cache is None:
-            padded, real = grid(np.cumsum(lengths) - lengths, lengths)
-            packed = np.flatnonzero(real)
-        else:
-            padded, packed = cache.arrange(lengths)
-            mask = cache.memory_extent = mask if memory else cache.memory_extent
-        padding = self._padding(padded, packed, heads.count, 1)
-        return Group(padding, heads.scale, mask, cache, memory=memory)
-
-    def cross_attention(
-        self, queries: Tensor, memory: Tensor | None, plan: Any, layer: int, dropout: float = 0.0
-    ) -> Tensor:
-        stores = plan.cache.stores if plan.cache else {}
-        if memory is not None:
-            keys, values = self._split_heads(memory, plan.memory, 2)
-            stores[layer, "memory keys"] = keys.contiguous()
-            stores[layer, "memory values"] = values.contiguous()
-        [queries] = self._split_heads(queries, plan.padding, 1)
-        keys, values = stores[layer, "memory keys"], stores[layer, "memory values"]
-        return self._merge_heads(self._attend(queries, keys, values, plan, dropout), plan.padding)
-
-    def _attend(
-        self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, dropout: float
-    ) -> Tensor:
-        queries = queries if group.scale == 1 else queries * group.scale
-        scores = self.matmul(queries, keys, transpose_b=True)
-        if group.mask is not None:
-            scores += group.mask
-        return self.matmul(self.dropout(self.softmax(scores), dropout), values)
+    strategy: Attention
+    layout: Any
 
 
 def offset_buckets(
@@ -176,14 +50,3 @@ def offset_buckets(
     """The least offset from a query's position to a key's, and each offset's bucket from there."""
     least = int(keys.min() - queries.max())
     return least, bucket(np.arange(least, keys.max() - queries.min() + 1))
-
-
-def _like_lengths(lengths: list[int], tolerance: int) -> list[int]:
-    """Bounds of runs of rows, each of which wastes at most `tolerance` scores on padding."""
-    bounds, longest, needed = [0], 0, 0
-    for row, length in enumerate(lengths):
-        longest, needed = max(longest, length), needed + length**2
-        if (row + 1 - bounds[-1]) * longest**2 - needed > tolerance:
-            bounds.append(row)
-            longest, needed = length, length**2
-    return [*bounds, len(lengths)]

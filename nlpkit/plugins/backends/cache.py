@@ -9,10 +9,10 @@ from nlpkit.core.tokens import Array, Tokens, count_up
 
 
 class LaneCache(Cache):
-    """One [lanes, heads, capacity, head width] tensor per key and value, with a lane per source.
+    """Keys and values are [lanes, heads, capacity, head width]. A lane serves one source text.
 
-    A row is a list of slots in its source's lane. So beams share the source and their common
-    beginnings, reordering them copies nothing, and a dropped beam's slots are used again.
+    A row, such as a beam, is a list of slots in its source's lane. So beams share the source and
+    their common prefix, reordering them copies nothing, and a dropped beam's slots are reused.
     """
 
     # Dropping lanes copies the stores, so idle ones stay until there are enough of them.
@@ -26,14 +26,14 @@ class LaneCache(Cache):
         self.memory_extent: Tensor = None
         """For each lane, how much of an encoder's memory is real, as a mask or a length."""
         self.recording: Any = None
-        """A backend's own, of the steps that use these stores."""
+        """A backend's recordings of decoding steps, which are valid only for these stores."""
         self.stores: dict[tuple[int, str], Tensor] = {}
         self._slots = np.zeros((rows, 0), dtype=np.int64)
         self._backend = backend
         self._block = block
 
     def arrange(self, lengths: Array) -> tuple[Array, Array]:
-        """For rows of new tokens: the token in each [lane, column] cell, and each token's cell."""
+        """Pad new tokens to [lanes, columns]. Returns each cell's token, and each token's cell."""
         lanes = self.lanes.repeat(lengths)
         counts = np.bincount(lanes, minlength=len(self.positions))
         columns = np.empty_like(lanes)

@@ -18,33 +18,29 @@ def reuse_freed_memory() -> None:
 
 
 def keep_few_kernels() -> None:
-    """oneDNN keeps a kernel for each of the last 1,024 shapes, and packed batches never repeat."""
+    """Limit oneDNN's cache of 1,024 kernels, one a shape, as packed batches' shapes vary."""
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "64")
 
 
 @cache
-def cpu_description() -> str:
+def cpu_flags() -> frozenset[str]:
+    """The words of /proc/cpuinfo, which include the CPU's maker and its instruction sets."""
     path = Path("/proc/cpuinfo")
-    return path.read_text() if path.exists() else ""
+    return frozenset(path.read_text().split() if path.exists() else ())
 
 
-def mkl_cpu_type(description: str) -> str | None:
+def mkl_cpu_type(flags: frozenset[str]) -> str | None:
     """The MKL_DEBUG_CPU_TYPE that lets an old MKL use an AMD CPU's vector instructions."""
-    words = set(description.split())
-    if "AuthenticAMD" not in words:
+    if "AuthenticAMD" not in flags:
         return None
-    if {"avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl"} <= words:
+    if {"avx512f", "avx512dq", "avx512cd", "avx512bw", "avx512vl"} <= flags:
         return "7"
-    return "5" if {"avx2", "fma"} <= words else None
+    return "5" if {"avx2", "fma"} <= flags else None
 
 
 def has_bf16() -> bool:
-    """Whether the CPU has it, and oneDNN isn't held to older instructions. Emulation is slow."""
+    """Whether the CPU has bf16 instructions, and oneDNN is allowed to use them."""
     limit = os.environ.get("ONEDNN_MAX_CPU_ISA", os.environ.get("DNNL_MAX_CPU_ISA", "ALL")).upper()
     allowed = any(name in limit for name in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
-    return allowed and not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu_description().split())
-
-
-def has_amx() -> bool:
-    return "amx_bf16" in cpu_description().split()
+    return allowed and not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu_flags())

@@ -9,7 +9,7 @@ import numpy as np
 from nlpkit.core.backend import Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
-from nlpkit.plugins.backends.eager import EagerBackend
+from nlpkit.plugins.backends.base import FrameworkBackend
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
 _STEPS_BEFORE_SCALE_GROWS = 1000
@@ -19,7 +19,7 @@ class ClippedAdamW(Optimizer):
     """In fp16 the loss is scaled up so that small gradients survive, and overflows are skipped."""
 
     def __init__(
-        self, backend: EagerBackend, groups: Sequence[tuple[list[Tensor], float]], clip: float
+        self, backend: FrameworkBackend, groups: Sequence[tuple[list[Tensor], float]], clip: float
     ) -> None:
         self._backend = backend
         self._clip = clip
@@ -28,17 +28,13 @@ class ClippedAdamW(Optimizer):
         self._means = [p.new_zeros(p.shape) for p in self._parameters]
         self._squares = [p.new_zeros(p.shape) for p in self._parameters]
         self._counts = np.zeros(len(self._parameters), dtype=np.int64)
-        """The updates that each parameter has had."""
+        """How many updates each parameter has had."""
         self._scales_loss = backend.precision == "fp16"
         self._scale = 2.0**14 if self._scales_loss else 1.0
         self._good_steps = 0
 
     def backward(self, loss: Tensor) -> None:
         self._backend.backward(loss * self._scale)
-
-    def clear(self) -> None:
-        for parameter in self._parameters:
-            self._drop_gradient(parameter)
 
     def step(self, lr: float) -> float:
         gradients = self._summed_gradients()
@@ -63,7 +59,7 @@ class ClippedAdamW(Optimizer):
         return norm
 
     def _summed_gradients(self) -> dict[int, Tensor]:
-        """By each parameter's number, for those that had a part in any process's loss."""
+        """The gradients of the parameters that any process's loss used, by parameter number."""
         found = {n: p.grad for n, p in enumerate(self._parameters) if p.grad is not None}
         if self._backend.world == 1:
             return found
@@ -86,9 +82,6 @@ class ClippedAdamW(Optimizer):
         self._counts = state["counts"].copy()
         if self._scales_loss:
             self._scale, self._good_steps = float(state["scaling"][0]), int(state["scaling"][1])
-
-    @abstractmethod
-    def _drop_gradient(self, parameter: Tensor) -> None: ...
 
     @abstractmethod
     def _norm(self, gradients: list[Tensor]) -> float: ...

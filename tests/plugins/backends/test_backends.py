@@ -1,4 +1,3 @@
-import platform
 import subprocess
 import sys
 import weakref
@@ -13,6 +12,7 @@ from nlpkit.core.tokens import Tokens
 from nlpkit.engine.settings import TrainingSettings
 from nlpkit.engine.training.step import Trainer, batches, learning_rate
 from nlpkit.plugins.backends.host import has_bf16, mkl_cpu_type
+from nlpkit.testing.backends import ACTIVATIONS
 
 ROWS = [
     ("加微信领红包", "加微信"),
@@ -136,13 +136,20 @@ def test_mixed_precision_follows_fp32(backend_name, device, precision, tiny_bert
         assert before != mixed.predict(inputs, 4) == [target for _, target in ROWS]
 
 
+def take_the_gpus_paths(backend, **settings):
+    """The backend's tensors stay where they are."""
+    backend.device, backend.settings = "gpu", backend.settings.model_copy(update=settings)
+    backend._attention = backend._choose_attention()
+
+
 def test_torch_gpu_attention_agrees_when_run_on_the_cpu(tiny_bert):
     backend = make_backend("torch", kernels=False)
     task = make_task("ernie-gen", tiny_bert, backend)
     with backend.inference():
         plain = task.loss(task.encode(ROWS))
-        backend.device = "gpu"
+        take_the_gpus_paths(backend)
         fused = task.loss(task.encode(ROWS))
+    assert type(backend._attention).__name__ == "FusedAttention"
     assert fused.item() == pytest.approx(plain.item(), rel=1e-5)
 
 
@@ -169,7 +176,7 @@ def test_an_epoch_holds_every_example_once():
     ],
 )
 def test_mkl_is_told_only_of_instructions_that_exist(description, expected):
-    assert mkl_cpu_type(description) == expected
+    assert mkl_cpu_type(frozenset(description.split())) == expected
 
 
 def test_importing_paddle_leaves_the_users_settings_alone(monkeypatch):
@@ -185,17 +192,13 @@ def test_importing_paddle_leaves_the_users_settings_alone(monkeypatch):
     assert (done.stdout, done.stderr) == ("0 2 []\n", "")
 
 
-@pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh", "relu", "silu", "tanh"])
-def test_packed_weights_give_the_public_paths_result(activation):
-    """The packed operations are private to torch. This fails if they change or go away."""
-    backend = make_backend("torch", kernels=False)
-    assert backend._packs or platform.machine() != "x86_64"
-    rng = np.random.default_rng(0)
-    x, weight, bias = (backend.tensor(rng.normal(size=s).astype("f4")) for s in ((5, 9), (7, 9), 7))
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_frameworks_own_linear_layer_follows_the_formulas(activation, backend_name):
+    backend, rng = make_backend(backend_name, kernels=False), np.random.default_rng(0)
+    x, weight, bias = (rng.normal(size=shape).astype("f4") for shape in ((5, 9), (7, 9), 7))
     with backend.inference():
-        packed = backend.linear(x, weight, bias, activation)
-        backend._packs = False
-        np.testing.assert_allclose(packed, backend.linear(x, weight, bias, activation), atol=1e-5)
+        found = backend.numpy(backend.linear(*map(backend.tensor, (x, weight, bias)), activation))
+    np.testing.assert_allclose(found, ACTIVATIONS[activation](x @ weight.T + bias), atol=1e-5)
 
 
 def test_padding_in_groups_changes_nothing(backend_name, device, tiny_bert):
@@ -204,7 +207,7 @@ def test_padding_in_groups_changes_nothing(backend_name, device, tiny_bert):
     # A GPU pads far more before it starts another group.
     sequences = [[7] * 3, [8] * 4] * 30 + [[9, 10] * 70, [11] * 2]
     plan = backend.plan_attention(Tokens.bidirectional(sequences), Heads(4, 1.0))
-    assert plan[0].padding.shape == (60, 4, 4)
+    assert plan.layout[0].padding.shape == (60, 4, 4)
     with backend.inference():
         together = backend.numpy(backbone.forward(Tokens.bidirectional(sequences)))
         alone = [backend.numpy(backbone.forward(Tokens.bidirectional([s]))) for s in sequences]
@@ -261,9 +264,9 @@ def test_flex_attention_and_graphs_change_nothing(
             return task.loss(task.encode(ROWS)).item(), task.predict([row[:1] for row in ROWS], 4)
 
     loss, outputs = results()
-    from nlpkit.plugins.backends.torch import gpu
+    from nlpkit.plugins.backends.torch import graphs
 
-    record = gpu.record if device == "gpu" else record_on_a_cpu
+    record = graphs.record if device == "gpu" else record_on_a_cpu
 
     def counting(step, pool):
         replay, number = record(step, pool), len(replays)
@@ -275,12 +278,9 @@ def test_flex_attention_and_graphs_change_nothing(
 
         return counted
 
-    monkeypatch.setattr(gpu, "record", counting)
-    backend.device, backend.settings.flex_attention, backend.settings.cuda_graphs = (
-        "gpu",
-        True,
-        True,
-    )
+    monkeypatch.setattr(graphs, "record", counting)
+    take_the_gpus_paths(backend, flex_attention=True, cuda_graphs=True)
+    assert type(backend._attention).__name__ == "FlexAttention"
     assert results() == (pytest.approx(loss, rel=1e-4), outputs)
     assert 0 < len(replays) < 10 and max(replays) > 1
 
@@ -316,7 +316,7 @@ def test_a_computed_weight_is_not_kept(kernels, backend_name):
             found = backend.numpy(backend.linear(backend.tensor(x), adapted, bias))
             np.testing.assert_allclose(found, x @ weight.T * scale + 1, atol=1e-4)
     del adapted
-    assert all(reference() is None for reference in computed) and not backend._ready
+    assert all(reference() is None for reference in computed) and not backend._prepared
 
 
 def test_emulated_bf16_is_said_to_be_slow(monkeypatch, caplog):
@@ -325,3 +325,24 @@ def test_emulated_bf16_is_said_to_be_slow(monkeypatch, caplog):
     assert make_backend("torch", precision="auto").precision == "fp32" and not caplog.text
     make_backend("torch", precision="bf16")
     assert "slower than fp32" in caplog.text
+
+
+def test_with_amx_torch_keeps_its_own_bf16_products(monkeypatch):
+    make_backend("torch")
+    flags = frozenset({"avx2", "avx512_bf16", "amx_bf16"})
+    for module in ("base", "torch.backend"):
+        monkeypatch.setattr(f"nlpkit.plugins.backends.{module}.cpu_flags", lambda: flags)
+    backend = make_backend("torch", precision="bf16")
+    assert make_backend("torch")._wants_kernels and not backend._wants_kernels
+    with backend.inference():
+        ones = backend.tensor(np.ones((2, 8), "f4"))
+        y = backend.linear(ones, ones)
+    assert (str(y.dtype), y.tolist()) == ("torch.bfloat16", [[8, 8], [8, 8]])
+
+
+@pytest.mark.skipif(not has_bf16(), reason="this CPU has no bf16")
+def test_a_run_shows_the_precision_that_it_trains_in(backend_name):
+    backend = make_backend(backend_name, precision="auto")
+    trains_in = {"torch": "bf16", "paddle": "fp32"}[backend_name]
+    assert (backend.precision, backend.training_precision) == ("bf16", trains_in)
+    assert str(backend) == f"{backend_name}, on the cpu, in {trains_in}"

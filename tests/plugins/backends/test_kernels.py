@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import in_new_process, log_softmax, make_backend, make_task, tiny_for
+from support import TESTS, in_new_process, log_softmax, make_backend, make_task, tiny_for
 
 from nlpkit import NlpkitError
 from nlpkit.core.backend import Heads
@@ -198,6 +198,52 @@ def test_kernels_are_stored_load_alone_and_are_made_again_if_damaged(backend_nam
     assert run() == "-9.0 False\n"
 
 
+NUMBA_ON_DEMAND = """
+import os, sys
+from unittest.mock import patch
+from click.testing import CliRunner
+from nlpkit.cli import main
+from nlpkit.engine.settings import TrainingSettings
+from nlpkit.engine.training.step import Trainer
+from support import make_backend, make_task
+
+name, model, folder = sys.argv[1], os.environ["MODEL"], os.environ["FOLDER"]
+def report(what):
+    print(what, sorted({"numba", "llvmlite"} & sys.modules.keys()))
+def command(*words):
+    done = CliRunner().invoke(main, [*words, "--backend", name])
+    assert done.exit_code == 0, done.output
+    report(words[0])
+
+command("check", "unilm-sms", "--train", f"{folder}/rows.tsv", "--backbone", model)
+command("export", model, "--to", "sentence-transformers", "--out", f"{folder}/exported")
+embed = "embed", model, "--input", f"{folder}/texts.txt", "--output", f"{folder}/texts.npy"
+command(*embed, "--device", "cpu", "--set", "kernels=false")
+task = make_task("unilm-sms", model, make_backend(name, precision="auto"))
+recipe = TrainingSettings(max_steps=2, batch_size=1)
+list(Trainer(task, task.encode([("你好", "你好学习")]), recipe))
+report("train")
+kind = type(task.backend)
+with patch.object(kind, "_has_gpu"), patch.object(kind.framework, "set_device", create=True):
+    ops = kind("gpu", "fp32")
+with ops.inference():
+    ops.cache(1)
+report("gpu")
+command(*embed, "--device", "cpu")
+"""
+
+
+def test_numba_is_imported_only_to_run_a_kernel(backend_name, tiny_bert, tmp_path):
+    (tmp_path / "texts.txt").write_text("你好\n", "utf-8")
+    (tmp_path / "rows.tsv").write_text("source\ttarget\n你好\t你好学习\n天地\t人\n", "utf-8")
+    path = os.pathsep.join([str(TESTS), *sys.path])
+    places = {"MODEL": str(tiny_bert), "FOLDER": str(tmp_path), "PYTHONPATH": path}
+    assert printed(NUMBA_ON_DEMAND, backend_name, **places).splitlines() == [
+        *(f"{what} []" for what in ("check", "export", "embed", "train", "gpu")),
+        "embed ['llvmlite', 'numba']",
+    ]
+
+
 def test_with_torch_a_forked_child_can_predict():
     make_backend("torch")
     forks = "os.wait() if os.fork() else (signal.alarm(60), print('child', norm()))"
@@ -244,5 +290,5 @@ def test_older_cpus_give_the_same_outputs(cpu, features, precision, outcome, bac
 
 def test_a_folder_named_coverage_does_no_harm(tmp_path):
     (tmp_path / "coverage").mkdir()
-    command = [sys.executable, "-c", "import nlpkit.plugins.backends.compiled"]
+    command = [sys.executable, "-c", "import nlpkit.plugins.backends.kernels.operations"]
     assert subprocess.run(command, cwd=tmp_path).returncode == 0

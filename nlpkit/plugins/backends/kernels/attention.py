@@ -43,21 +43,21 @@ _HIDDEN = -1e30
 
 
 class Layout(NamedTuple):
-    """A lane here is the cache's: a sequence, or the rows that share one. LANES is a vector's."""
+    """A lane is a sequence, or the beams that share one. LANES, in contrast, is a vector's size."""
 
     heads: int
     scale: float
     token_counts: tuple[int, int]
-    """Of the queries and of the arrivals."""
+    """The number of queries, and of arrivals."""
     slot_count: int
     queries: Array
-    """[lanes, longest]: the tokens that ask, then -1."""
+    """[lanes, longest]: the query tokens, padded with -1."""
     arrivals: Array
-    """[lanes, longest]: the tokens whose keys and values are written first, then -1."""
+    """[lanes, longest]: the tokens whose keys and values are to be stored, padded with -1."""
     slots: Array
-    """Where each of those goes."""
+    """The slot of each arrival."""
     lengths: Array
-    """[lanes]: the slots that are read."""
+    """[lanes]: how many slots are read."""
     sees: Array
     """[lanes, longest, slots] of uint8, or empty if every query sees them all."""
     bias: Array
@@ -90,7 +90,7 @@ def attend(
         raise ValueError(f"{queries.shape} and {memory.shape} don't fit the plan")
     if len(memory) and memory.shape[1] < 2 * out.shape[1]:
         raise ValueError(f"{memory.shape} doesn't fit queries of {out.shape}")
-    # The spare line keeps the rows from meeting in the CPU's cache.
+    # The 32 spare columns stop the rows from mapping to the same set of the CPU's cache.
     shape = threads * ROWS, round_up(max(layout.slot_count, width)) + 32
     left = np.zeros(shape, np.uint16 if in_bf16 else np.float32)
     kept = stores or new_stores(threads, 1, layout.slot_count, width, in_bf16)
@@ -111,7 +111,7 @@ def _attend(
     scores: Array,
     layout: Layout,
 ) -> None:
-    """`left` holds each thread's rows to multiply, and `words` is its memory."""
+    """`left` holds each thread's rows to multiply, and `words` is a float32 view of it."""
     heads, mine, per_word = layout.heads, thread_number() * ROWS, 4 // left.itemsize
     width = out.shape[1] // heads
     depth = (width + per_word - 1) // per_word
@@ -188,7 +188,7 @@ def _prefetch_next_head(x: Array, token: int, at: int, width: int) -> None:
 def _softmax(
     left: Array, scores: Array, row: int, layout: Layout, lane: int, head: int, column: int
 ) -> None:
-    """Write a query's weights to `left`, and what scales them to 1 in place of its first score."""
+    """Write a query's unnormalized weights to `left`, and 1 / their sum over its first score."""
     length, tops, sums = layout.lengths[lane], full(_HIDDEN), full(0)
     if len(layout.bias):
         offset = layout.query_offsets[lane, column]

@@ -33,7 +33,7 @@ barrier, thread_number, team_size = (
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """A part of a kernel. It can't allocate or raise."""
+    """Mark a function that kernels call. It can't allocate or raise."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
@@ -46,7 +46,7 @@ def my_share(count: int) -> range:
 
 
 def use_threads_of(library: str, count: Callable[[], int]) -> None:
-    """`library` is a loaded one that links to a framework's OpenMP. The first framework's serve."""
+    """Run kernels on the OpenMP that `library` links to. Only a process's first call counts."""
     if not _thread_counts:
         runtime = ctypes.CDLL(library)
         for name in _SYMBOLS:
@@ -60,7 +60,7 @@ def most_threads() -> int:
 
 class _StoredKernel(FunctionCache):  # type: ignore[misc]
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba would first load all of its own library, which takes a fifth of a start."""
+        """Skip Numba's loading of its whole library, which takes a fifth of the start-up time."""
         load: Any = getattr(self, "_load_overload", super().load_overload)
         try:
             found = load(signature, context)
@@ -84,7 +84,7 @@ def _announce(advice: str) -> None:
 
 @cache
 def _version() -> str:
-    """Numba notices a change only in the file of the function that it stores."""
+    """A hash of all the kernels' sources, as Numba checks only the stored function's file."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return hashlib.sha256(sources + str(sorted(FEATURES)).encode()).hexdigest()[:12]
 

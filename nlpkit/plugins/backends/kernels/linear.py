@@ -79,7 +79,7 @@ class Linear:
 
 @inlined
 def _extremes(x: Array, row: int) -> tuple[float, float]:
-    """Both are NaN if a value isn't finite, which the conversion to int8 would hide."""
+    """A row's minimum and maximum. Both are NaN if a value isn't finite, or int8 would hide it."""
     low = high = faults = full(0)
     for j in range(0, x.shape[1], LANES):
         values = load(x, (row, j), x.shape[1] - j)
@@ -88,7 +88,7 @@ def _extremes(x: Array, row: int) -> tuple[float, float]:
 
 
 def _pack(panels: Array, words: Array, rows: Array, weight: Array, terms: Array) -> None:
-    """`words` is the memory of `rows`, where each thread converts one panel's."""
+    """Each thread converts a panel's weights in `rows`, of which `words` is an int32 view."""
     (outputs, inputs), me = weight.shape, thread_number()
     depth = len(panels) * LANES // terms.shape[1]
     for panel in my_share(terms.shape[1] // LANES):
@@ -131,7 +131,7 @@ def _linear(
         barrier()
         for task in my_share(panel_count * tiles):
             panel, tile = divmod(task, tiles)
-            # A panel's tiles share the fetching of the next one.
+            # Each of a panel's tiles prefetches a part of the next panel.
             ahead, pace = ((panel + 1) * tiles + tile) * depth * LANES // tiles, LANES // tiles + 1
             sums = multiply(left, tile * ROWS, panels, panel * depth, 0, depth, ahead, pace)
             column = panel * LANES
@@ -148,7 +148,7 @@ def _linear(
 
 @inlined
 def _convert(left: Array, ranges: Array, place: int, x: Array, row: int) -> None:
-    """In int8 a value is the row's lowest, plus a number of steps."""
+    """Convert a row to the weight's type. In int8 a value is `low + step * byte`."""
     low, step = 0.0, 1.0
     if left.itemsize == 1:
         low, high = _extremes(x, row)

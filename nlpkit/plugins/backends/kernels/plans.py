@@ -1,30 +1,30 @@
-"""From a batch and its cache to what the attention kernel reads."""
+"""The attention strategy that runs on the CPU kernel, with its cache."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nlpkit.core.backend import Backend, Heads
+from nlpkit.core.backend import Heads, Tensor
 from nlpkit.core.tokens import Array, Tokens, grid
-from nlpkit.plugins.backends.attention import offset_buckets
+from nlpkit.plugins.backends.attention import Attention, offset_buckets
 from nlpkit.plugins.backends.cache import LaneCache
 from nlpkit.plugins.backends.kernels.attention import Layout, attend, new_stores
 from nlpkit.plugins.backends.kernels.tiles import LOG2_E, aligned
 from nlpkit.plugins.backends.kernels.vectors import LANES
 
+if TYPE_CHECKING:
+    from nlpkit.plugins.backends.base import FrameworkBackend
+
+_NO_MEMORY = np.empty((0, 0), np.float32)
 _SEES_ALL = np.empty((0, 0, 0), np.uint8)
 _NOTHING = np.empty((0, 0), np.int64)
 _NO_BIAS = np.empty((0, 0), np.float32), _NOTHING, _NOTHING
 
 
 class KernelCache(LaneCache):
-    """Its stores are arrays, laid out as the kernel reads them."""
+    """A cache whose stores are NumPy arrays, laid out as the kernel reads them."""
 
     share_idle_before_drop = 0.7  # the kernel skips idle lanes, so they cost only memory
-
-    def __init__(self, backend: Backend, rows: int) -> None:
-        super().__init__(backend, rows, LANES)
 
     def _take_lanes(self, store: Array, lanes: Array) -> Array:
         kept = aligned((len(lanes), *store.shape[1:]), store.dtype)
@@ -37,63 +37,85 @@ class KernelCache(LaneCache):
         return grown
 
 
-@dataclass(frozen=True)
-class Plan:
+class _Batch(NamedTuple):
     layout: Layout
     cache: KernelCache | None
-    names: tuple[str, str]
+    store_names: tuple[str, str]
 
-    def attend(self, in_bf16: bool, layer: int, out: Array, queries: Array, memory: Array) -> None:
-        layout, stores = self.layout, None
-        if self.cache:
-            known, keys = self.cache.stores, [(layer, name) for name in self.names]
+
+class KernelAttention(Attention):
+    """It reads the packed tokens as they are, with no padding. It only predicts."""
+
+    def __init__(self, backend: "FrameworkBackend", in_bf16: bool) -> None:
+        self._backend, self._view, self._in_bf16 = backend, backend.host_view, in_bf16
+
+    def cache(self, rows: int) -> KernelCache:
+        return KernelCache(self._backend, rows, LANES)
+
+    def plan(self, tokens: Tokens, heads: Heads, cache: KernelCache | None) -> _Batch:
+        if cache is None:
+            cells, slots = _in_order(tokens.lengths)
+            lengths, key_positions = tokens.lengths, tokens.positions[cells]
+            sees = _SEES_ALL if tokens.are_bidirectional else tokens.visibility()
+        else:
+            padded, packed = cache.arrange(tokens.lengths)
+            slots, sees = cache.admit(tokens, padded, packed)
+            cells, key_positions = _marked(padded, packed), cache.positions
+            # A slot has always been written before a later one is.
+            seen = (sees & (cells >= 0)[:, :, None]).any(axis=1)
+            lengths = (seen * np.arange(1, seen.shape[1] + 1)).max(axis=1)
+        bias: Any = _NO_BIAS
+        if heads.bias is not None and heads.bucket is not None:
+            least, buckets = offset_buckets(heads.bucket, tokens.positions, key_positions)
+            by_offset = self._backend.numpy(heads.bias)[buckets]
+            table = np.ascontiguousarray(by_offset.T) * np.float32(LOG2_E)
+            bias = table, -least - tokens.positions[cells], key_positions
+        arrays = map(
+            np.ascontiguousarray, (cells, cells, slots, lengths, sees.view(np.uint8), *bias)
+        )
+        counts = len(tokens.ids), len(tokens.ids)
+        layout = Layout(heads.count, float(heads.scale), counts, key_positions.shape[1], *arrays)
+        return _Batch(layout, cache, ("keys", "values"))
+
+    def plan_cross(
+        self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: KernelCache | None
+    ) -> _Batch:
+        queries = _marked(*cache.arrange(lengths)) if cache else _in_order(lengths)[0]
+        if memory_lengths is None:
+            assert cache is not None
+            memory_lengths, arrivals = cache.memory_extent, np.empty((len(queries), 0), np.int64)
+            slots = arrivals
+        else:
+            arrivals, slots = _in_order(memory_lengths)
+            if cache:
+                cache.memory_extent = memory_lengths
+        counts = int(lengths.sum()), int((arrivals >= 0).sum())
+        sizes = heads.count, float(heads.scale), counts, int(memory_lengths.max())
+        arrays = queries, arrivals, slots, memory_lengths.copy(), _SEES_ALL, *_NO_BIAS
+        return _Batch(Layout(*sizes, *arrays), cache, ("memory keys", "memory values"))
+
+    def attend(self, qkv: Tensor, layout: _Batch, layer: int, dropout: float) -> Tensor:
+        rows = self._view(qkv)
+        return self._run(layout, layer, rows, rows, rows.shape[1] // 3)
+
+    def attend_cross(
+        self, queries: Tensor, memory: Tensor | None, layout: _Batch, layer: int, dropout: float
+    ) -> Tensor:
+        seen = _NO_MEMORY if memory is None else self._view(memory)
+        return self._run(layout, layer, self._view(queries), seen, queries.shape[1])
+
+    def _run(self, batch: _Batch, layer: int, queries: Array, memory: Array, width: int) -> Tensor:
+        layout, stores = batch.layout, None
+        if batch.cache:
+            known, keys = batch.cache.stores, [(layer, name) for name in batch.store_names]
             if keys[0] not in known:
                 shape = len(layout.lengths), layout.heads, layout.slot_count
-                made = new_stores(*shape, out.shape[1] // layout.heads, in_bf16)
+                made = new_stores(*shape, width // layout.heads, self._in_bf16)
                 known.update(zip(keys, made, strict=True))
             stores = [known[key] for key in keys]
-        attend(in_bf16, out, queries, memory, layout, stores)
-
-
-def plan_attention(ops: Backend, tokens: Tokens, heads: Heads, cache: KernelCache | None) -> Plan:
-    if cache is None:
-        cells, slots = _in_order(tokens.lengths)
-        lengths, key_positions = tokens.lengths, tokens.positions[cells]
-        sees = _SEES_ALL if tokens.are_bidirectional else tokens.visibility()
-    else:
-        padded, packed = cache.arrange(tokens.lengths)
-        slots, sees = cache.admit(tokens, padded, packed)
-        cells, key_positions = _marked(padded, packed), cache.positions
-        # A slot has always been written before a later one is.
-        seen = (sees & (cells >= 0)[:, :, None]).any(axis=1)
-        lengths = (seen * np.arange(1, seen.shape[1] + 1)).max(axis=1)
-    bias: Any = _NO_BIAS
-    if heads.bias is not None and heads.bucket is not None:
-        least, buckets = offset_buckets(heads.bucket, tokens.positions, key_positions)
-        table = np.ascontiguousarray(ops.numpy(heads.bias)[buckets].T) * np.float32(LOG2_E)
-        bias = table, -least - tokens.positions[cells], key_positions
-    arrays = map(np.ascontiguousarray, (cells, cells, slots, lengths, sees.view(np.uint8), *bias))
-    counts = len(tokens.ids), len(tokens.ids)
-    layout = Layout(heads.count, float(heads.scale), counts, key_positions.shape[1], *arrays)
-    return Plan(layout, cache, ("keys", "values"))
-
-
-def plan_cross_attention(
-    lengths: Array, memory_lengths: Array | None, heads: Heads, cache: KernelCache | None
-) -> Plan:
-    queries = _marked(*cache.arrange(lengths)) if cache else _in_order(lengths)[0]
-    if memory_lengths is None:
-        assert cache is not None
-        memory_lengths, arrivals = cache.memory_extent, np.empty((len(queries), 0), np.int64)
-        slots = arrivals
-    else:
-        arrivals, slots = _in_order(memory_lengths)
-        if cache:
-            cache.memory_extent = memory_lengths
-    counts = int(lengths.sum()), int((arrivals >= 0).sum())
-    sizes = heads.count, float(heads.scale), counts, int(memory_lengths.max())
-    layout = Layout(*sizes, queries, arrivals, slots, memory_lengths.copy(), _SEES_ALL, *_NO_BIAS)
-    return Plan(layout, cache, ("memory keys", "memory values"))
+        out = self._backend.host_empty(len(queries), width)
+        attend(self._in_bf16, self._view(out), queries, memory, layout, stores)
+        return out
 
 
 def _in_order(lengths: Array) -> tuple[Array, Array]:

@@ -19,12 +19,12 @@ from nlpkit.plugins.backends.kernels.vectors import (
 )
 
 Vector = Any
-ROWS = 6  # as `multiply` spells out
+ROWS = 6  # a tile's rows; `multiply` has a variable for each
 LOG2_E = math.log2(math.e)
 
 
 def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
-    """An empty array that starts a cache line, as a load across two takes twice the time."""
+    """An empty array aligned to a cache line, as a load across two lines takes twice the time."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % 64)
@@ -40,7 +40,7 @@ def multiply(
 ) -> tuple[Vector, ...]:
     """left[row : row + ROWS, :depth] @ right[first : first + depth, column : column + LANES].
 
-    Meanwhile it fetches `right` from its item number `ahead`, `pace` items a step.
+    Meanwhile it prefetches `right` from its item number `ahead`, `pace` items a step.
     """
     a = b = c = d = e = f = full(0)
     for k in range(depth):

@@ -73,7 +73,7 @@ class _Code:
         return self.builder.call(function, values, fastmath=fastmath)
 
     def address(self, kind: Any) -> Any:
-        """Of the first argument at the second."""
+        """The address of the first argument, an array, at the index that is the second."""
         array = self.context.make_array(self.kinds[0])(self.context, self.builder, self.values[0])
         places = cgutils.unpack_tuple(self.builder, self.values[1])
         index = [

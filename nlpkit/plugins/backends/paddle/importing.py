@@ -5,9 +5,9 @@ import os
 import warnings
 
 from nlpkit.helpers.cores import thread_count
-from nlpkit.plugins.backends.host import cpu_description, mkl_cpu_type
+from nlpkit.plugins.backends.host import cpu_flags, mkl_cpu_type
 
-if _cpu_type := mkl_cpu_type(cpu_description()):
+if _cpu_type := mkl_cpu_type(cpu_flags()):
     os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _cpu_type)
 
 os.environ.setdefault("GLOG_minloglevel", "2")  # errors only

@@ -11,8 +11,9 @@ from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 
 
 class TorchAdamW(ClippedAdamW):
-    def _drop_gradient(self, parameter: Tensor) -> None:
-        parameter.grad = None
+    def clear(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
 
     def _norm(self, gradients: list[Tensor]) -> float:
         flat = (gradient.reshape(-1) for gradient in gradients)
@@ -44,7 +45,7 @@ class TorchAdamW(ClippedAdamW):
 
 
 class CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
-    """Keeps the probabilities, and turns them into the gradient where they lie."""
+    """The forward pass keeps the probabilities, which then become the gradient in place."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,11 +1,9 @@
-"""What decoders do to each row of scores over the vocabulary."""
+"""The kernels that work on each row alone: norms, log-softmax and top-k."""
 
 import math
 
-import numpy as np
-
 from nlpkit.core.tokens import Array
-from nlpkit.plugins.backends.kernels.launching import inlined, kernel, most_threads, my_share
+from nlpkit.plugins.backends.kernels.launching import inlined, my_share
 from nlpkit.plugins.backends.kernels.tiles import LOG2_E, Vector, exp2, larger
 from nlpkit.plugins.backends.kernels.vectors import (
     LANES,
@@ -18,20 +16,23 @@ from nlpkit.plugins.backends.kernels.vectors import (
     total,
 )
 
-MOST_KEPT = 64
-"""Beyond this, sorting beats inserting."""
 
-
-def log_softmax(out: Array, x: Array) -> None:
-    kernel(_log_softmax)(most_threads(), (out, x))
-
-
-def top_k(x: Array, k: int) -> tuple[Array, Array]:
-    if not 0 < k <= x.shape[1]:
-        raise ValueError(f"{k} of {x.shape[1]} columns can't be chosen")
-    values, columns = np.empty((len(x), k), np.float32), np.empty((len(x), k), np.int64)
-    kernel(_top_k)(most_threads(), (values, columns, x))
-    return values, columns
+def norm(out: Array, x: Array, terms: Array, centres: bool, eps: float) -> None:
+    """`terms` is the weight and the bias. Layer norm centres each row, and RMS norm doesn't."""
+    width = x.shape[1]
+    for row in my_share(len(x)):
+        sums = squares = full(0)
+        for j in range(0, width * centres, LANES):
+            sums = sums + load(x, (row, j), width - j)
+        mean = total(sums) / width
+        for j in range(0, width, LANES):
+            centred = if_above(width - j, lane_numbers(), load(x, (row, j), width - j) - mean, 0)
+            squares = squares + centred * centred
+        factor = 1 / math.sqrt(total(squares) / width + eps)
+        for j in range(0, width, LANES):
+            normal = (load(x, (row, j), width - j) - mean) * factor
+            y = normal * load(terms, (0, j), width - j) + load(terms, (1, j), width - j)
+            store(out, (row, j), width - j, y)
 
 
 @inlined
@@ -40,7 +41,7 @@ def _scores(x: Array, row: int, j: int) -> Vector:
     return if_above(count, lane_numbers(), load(x, (row, j), count), -math.inf)
 
 
-def _log_softmax(out: Array, x: Array) -> None:
+def log_softmax(out: Array, x: Array) -> None:
     for row in my_share(len(x)):
         tops, sums = full(-math.inf), full(0)
         for j in range(0, x.shape[1], LANES):
@@ -53,8 +54,8 @@ def _log_softmax(out: Array, x: Array) -> None:
             store(out, (row, j), x.shape[1] - j, _scores(x, row, j) - top - log_sum)
 
 
-def _top_k(values: Array, columns: Array, x: Array) -> None:
-    """Of equal scores, the first comes first."""
+def top_k(values: Array, columns: Array, x: Array) -> None:
+    """A tie goes to the lower column."""
     last = values.shape[1] - 1
     for row in my_share(len(x)):
         for j in range(0, x.shape[1], LANES):

@@ -1,0 +1,316 @@
+"""What the torch and paddle backends share: precision, dropout, recomputation and processes."""
+
+import math
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from nlpkit.core.backend import Backend, Cache, Heads, Tensor
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.settings import Settings
+from nlpkit.core.tokens import Array, Tokens
+from nlpkit.plugins.backends.attention import Attention, Plan
+from nlpkit.plugins.backends.host import cpu_flags, has_bf16, reuse_freed_memory
+
+if TYPE_CHECKING:
+    from nlpkit.plugins.backends.kernels.operations import CpuKernels
+
+_DROPOUT_OFFSETS = 1 << 20
+
+
+class FrameworkSettings(Settings):
+    recompute: bool = Field(
+        False,
+        description="Activation checkpointing: keep one tensor a layer in training, and compute "
+        "the rest again. It saves most of a batch's memory, for about a third more time",
+    )
+    kernels: bool = Field(
+        True, description="On an x86 CPU, predict with nlpkit's kernels, not the framework's"
+    )
+
+
+class FrameworkBackend(Backend):
+    """It holds an attention strategy and, on an x86 CPU, nlpkit's kernels.
+
+    The kernels take over attention, linear layers and norms whenever no gradient is recorded.
+    """
+
+    Settings: ClassVar[type[Settings]] = FrameworkSettings
+    framework: ClassVar[Any]
+    """The `torch` or `paddle` module, for the functions that the two spell alike."""
+    gpu_advice: ClassVar[str]
+
+    def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
+        self.settings = settings or self.Settings()
+        if device == "gpu" and not self._has_gpu():
+            raise NlpkitError(f"No GPU was found. {self.gpu_advice} Or use --device cpu.")
+        self.device = device if device != "auto" else "gpu" if self._has_gpu() else "cpu"
+        self.precision = precision if precision != "auto" else self._fastest_precision()
+        self.training_precision = self.precision
+        names = {"fp32": "float32", "int8": "float32", "bf16": "bfloat16", "fp16": "float16"}
+        self._dtype = getattr(self.framework, names[self.precision])
+        """What the framework's own operations compute in."""
+        functional = self.framework.nn.functional
+        self._activations: dict[str | None, Callable[[Tensor], Tensor]] = {
+            None: lambda x: x,
+            "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+            **{name: getattr(functional, name) for name in ("gelu", "relu", "silu", "tanh")},
+        }
+        self._rng: np.random.Generator | None = None
+        """The source of dropout. It is None outside training."""
+        self._dropout_pools: dict[tuple[float, Any], Tensor] = {}
+        self._prepared: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self._cached: list[tuple[Tensor, int, Callable[[], Tensor]]] = []
+        """Results of `cache_gradient` that await their gradients, with how each was made."""
+        self._attention = self._choose_attention()
+        self._wants_kernels = self._prefers_kernels()
+        if self.precision == "int8" and not self._kernels:
+            raise NlpkitError(
+                "int8 is for predicting on a CPU with VNNI, on Linux, with kernels=true. "
+                "Use --precision auto."
+            )
+        if self.device == "cpu":
+            reuse_freed_memory()
+
+    @abstractmethod
+    def _has_gpu(self) -> bool: ...
+
+    @abstractmethod
+    def _gpu_has_bf16(self) -> bool: ...
+
+    @abstractmethod
+    def _seed_gpu(self, seed: int) -> None: ...
+
+    @abstractmethod
+    def _cast(self, x: Tensor, dtype: Any) -> Tensor: ...
+
+    @abstractmethod
+    def _checkpoint(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`function(x)`, whose activations are computed again in the backward pass."""
+
+    @abstractmethod
+    def _choose_attention(self) -> Attention:
+        """The strategy for this device and these settings, for when the kernels don't run."""
+
+    @abstractmethod
+    def openmp(self) -> tuple[str, Callable[[], int]]:
+        """A library that links to the framework's OpenMP, and a function that counts threads."""
+
+    @abstractmethod
+    def host_view(self, x: Tensor) -> Array:
+        """The tensor in float32 and C order. It shares the memory of one that already is."""
+
+    def host_empty(self, rows: int, columns: int) -> Tensor:
+        return self.framework.empty([rows, columns], dtype=self.framework.float32)
+
+    def _fastest_precision(self) -> str:
+        if self.device == "gpu":
+            return "bf16" if self._gpu_has_bf16() else "fp16"
+        return "bf16" if has_bf16() else "fp32"
+
+    def _prefers_kernels(self) -> bool:
+        return self.device == "cpu" and self.settings.kernels and "avx2" in cpu_flags()
+
+    @cached_property
+    def _kernels(self) -> "CpuKernels | None":
+        """Numba is slow to import, so the kernels are loaded when they are first needed."""
+        if not self._wants_kernels:
+            return None
+        from nlpkit.plugins.backends.kernels.operations import load_kernels
+
+        return load_kernels(self)
+
+    def _active_kernels(self) -> "CpuKernels | None":
+        is_predicting = self._wants_kernels and not self.framework.is_grad_enabled()
+        return self._kernels if is_predicting else None
+
+    def __str__(self) -> str:
+        """The line that a training run logs."""
+        return f"{self.framework.__name__}, on the {self.device}, in {self.training_precision}"
+
+    def describe(self) -> dict[str, Any]:
+        paths = ["no padding in linear layers", "fused AdamW"]
+        paths += ["pooled dropout masks"] * (self.device == "cpu")
+        paths += ["compiled kernels, to predict"] * bool(self._kernels)
+        return super().describe() | {"fast_paths": paths, "version": self.framework.__version__}
+
+    def sum_across_processes(self, tensors: Sequence[Tensor]) -> None:
+        with _reporting_lost_processes():
+            for tensor in tensors:
+                self.framework.distributed.all_reduce(tensor)
+
+    def exchange(self, value: Any) -> list[Any]:
+        if self.world == 1:
+            return [value]
+        values = [None] * self.world
+        with _reporting_lost_processes():
+            self.framework.distributed.all_gather_object(values, value)
+        return values[-self.world :]  # torch fills the list, and Paddle appends to it
+
+    def float32(self, x: Tensor) -> Tensor:
+        return self._cast(x, self.framework.float32)
+
+    def lower(self, x: Tensor) -> Tensor:
+        return self._cast(x, self.framework.float32 if self._active_kernels() else self._dtype)
+
+    def _lower_weight(self, weight: Tensor) -> Tensor:
+        if self._rng is not None or weight.dtype == self._dtype:
+            return self._cast(weight, self._dtype)
+        return self.prepared("lowered", self.lower, weight)
+
+    def prepared(self, form: str, prepare: Callable[..., Any], *parts: Any) -> Any:
+        """`prepare(*parts)`, kept until the optimizer's next step changes the weights.
+
+        The result is dropped when any of the tensors is freed, so it must not refer to them.
+        """
+        key, ready = (form, *map(id, parts)), self._prepared
+        if key not in ready:
+            tensors = (part for part in parts if part is not None)
+            watchers = [weakref.ref(tensor, lambda _: ready.pop(key, None)) for tensor in tensors]
+            ready[key] = watchers, prepare(*parts)
+        return ready[key][1]
+
+    def forget_prepared_weights(self) -> None:
+        self._prepared.clear()
+
+    @contextmanager
+    def training(self, seed: int) -> Iterator[None]:
+        if self.precision == "int8":
+            raise NlpkitError("int8 is for predicting. Train with another --precision.")
+        try:
+            with self._dropout_from(seed), self.framework.set_grad_enabled(True):
+                yield
+        finally:
+            self._cached.clear()
+
+    @contextmanager
+    def _dropout_from(self, seed: int, reseeds_gpu: bool = True) -> Iterator[None]:
+        outer, self._rng = self._rng, np.random.default_rng(seed)
+        if self.device == "gpu" and reseeds_gpu:
+            self._seed_gpu(seed)
+        try:
+            yield
+        finally:
+            self._rng = outer
+
+    def cache_gradient(self, encode: Callable[[Any], Tensor], batch: Any) -> Tensor:
+        if (seed := self.draw_seed()) is None:
+            return encode(batch)
+        # Gradients stay on, or the CPU kernels would take over, and they apply no dropout.
+        with self._dropout_from(seed):
+            result = self.parameter(self.numpy(encode(batch)))
+        self._cached.append((result, seed, partial(encode, batch)))
+        return result
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+        while self._cached:
+            result, seed, encode = self._cached.pop()
+            if result.grad is not None:
+                with self._dropout_from(seed):
+                    (self.float32(encode()) * result.grad.detach()).sum().backward()
+
+    def draw_seed(self) -> int | None:
+        return None if self._rng is None else int(self._rng.integers(2**31))
+
+    def inference(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = self.framework.set_grad_enabled(False)
+        return context
+
+    def dropout(self, x: Tensor, rate: float) -> Tensor:
+        if self._rng is None or not rate:
+            return x
+        if self.device == "gpu":
+            return self.framework.nn.functional.dropout(x, rate)
+        # On a CPU, drawing a mask costs far more than applying it, so take a slice of a stored one.
+        size = math.prod(x.shape)
+        pool = self._dropout_pools.get((rate, x.dtype))
+        if pool is None or pool.shape[0] < size + _DROPOUT_OFFSETS:
+            draws = np.random.default_rng(0).random(size * 5 // 4 + _DROPOUT_OFFSETS, np.float32)
+            pool = self._cast(self.tensor((draws >= rate) / np.float32(1 - rate)), x.dtype)
+            self._dropout_pools[rate, x.dtype] = pool
+        offset = int(self._rng.integers(_DROPOUT_OFFSETS))
+        return x * pool[offset : offset + size].reshape(x.shape)
+
+    def layers(self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any) -> Tensor:
+        if self._rng is None or not self.settings.recompute:
+            return super().layers(layers, x, *plans)
+
+        def seeded(layer: Callable[..., Tensor], seed: Any, x: Tensor) -> Tensor:
+            # Both passes must drop the same units. On a GPU, the framework sees to that.
+            with self._dropout_from(seed, reseeds_gpu=False):
+                return layer(x, *plans)
+
+        for layer in layers:
+            x = self._checkpoint(partial(seeded, layer, self.draw_seed()), x)
+        return x
+
+    def cache(self, rows: int) -> Cache:
+        return self._active_attention().cache(rows)
+
+    def plan_attention(self, tokens: Tokens, heads: Heads, cache: Cache | None = None) -> Plan:
+        strategy = self._active_attention()
+        return Plan(strategy, strategy.plan(tokens, heads, cache))
+
+    def attention(self, qkv: Tensor, plan: Plan, layer: int, dropout: float = 0.0) -> Tensor:
+        return plan.strategy.attend(qkv, plan.layout, layer, dropout if self._rng else 0.0)
+
+    def plan_cross_attention(
+        self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: Cache | None = None
+    ) -> Plan:
+        strategy = self._active_attention()
+        return Plan(strategy, strategy.plan_cross(lengths, memory_lengths, heads, cache))
+
+    def cross_attention(
+        self, queries: Tensor, memory: Tensor | None, plan: Plan, layer: int, dropout: float = 0.0
+    ) -> Tensor:
+        rate = dropout if self._rng else 0.0
+        return plan.strategy.attend_cross(queries, memory, plan.layout, layer, rate)
+
+    def _active_attention(self) -> Attention:
+        kernels = self._active_kernels()
+        return kernels.attention if kernels else self._attention
+
+    def _indices(self, rows: Array | Tensor) -> Tensor:
+        return self.tensor(rows) if isinstance(rows, np.ndarray) else rows
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        return self.framework.concat(list(parts), axis)
+
+    def log(self, x: Tensor) -> Tensor:
+        return x.log()
+
+    def exp(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+    def sum(self, x: Tensor, axis: int = -1) -> Tensor:
+        return x.sum(axis)
+
+    def max(self, x: Tensor, axis: int = -1) -> Tensor:
+        return x.amax(axis)
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return x.argmax(-1)
+
+    def top_k(self, x: Tensor, k: int) -> tuple[Array, Array]:
+        if (kernels := self._active_kernels()) and k <= kernels.most_top_k:
+            return kernels.top_k(x, k)
+        values, columns = x.topk(k)
+        return self.numpy(values), self.numpy(columns)
+
+
+@contextmanager
+def _reporting_lost_processes() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError, ValueError) as error:
+        raise NlpkitError(
+            "Another process of this run has stopped. See its messages, then run the same "
+            "command again to resume."
+        ) from error
