@@ -1,7 +1,9 @@
-"""Generated plugins and the example, as installed packages."""
+"""Generated plugins and the examples, as installed packages."""
 
+import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +14,8 @@ import pytest
 from support import in_new_process, invoke
 
 KINDS = ("task", "backbone", "tokenizer", "decoder", "metric")
-EXAMPLE = Path(__file__).parent.parent / "examples" / "nlpkit-topics"
+ROOT = Path(__file__).parent.parent
+EXAMPLES = sorted(ROOT.glob("examples/nlpkit-*"))
 
 
 def install(folder):
@@ -30,20 +33,37 @@ def generated(tmp_path, name, kind):
     return install(tmp_path / name)
 
 
-def test_every_kind_and_the_example_pass_their_own_tests(tmp_path):
+def test_every_kind_and_the_examples_pass_their_own_tests(tmp_path):
     folders = [generated(tmp_path, f"my-{kind}", kind) for kind in KINDS]
-    folders.append(install(shutil.copytree(EXAMPLE, tmp_path / "example")))
+    folders += [install(shutil.copytree(path, tmp_path / path.name)) for path in EXAMPLES]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
     command = [sys.executable, "-m", "pytest", "-q", *folders]
     done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
-    assert not done.returncode and "11 passed" in done.stdout, done.stdout
+    assert not done.returncode and "15 passed" in done.stdout, done.stdout
 
 
 def test_a_metric_and_a_task_are_short_and_import_no_framework():
     for name, most in (("metric", 20), ("task", 80)):
-        source = (EXAMPLE / "nlpkit_topics" / f"{name}.py").read_text("utf-8")
+        source = (ROOT / "examples/nlpkit-topics/nlpkit_topics" / f"{name}.py").read_text("utf-8")
         assert source.count("\n") < most
         assert "torch" not in source and "paddle" not in source
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
+def test_an_example_uses_only_public_and_documented_names(example):
+    pages = [ROOT / "docs/plugins.md", *ROOT.glob("docs/plugins/*.md")]
+    prose = re.sub("```.*?```", "", "".join(p.read_text("utf-8") for p in pages), flags=re.DOTALL)
+    documented = set(re.findall(r"[\w.]+\w", " ".join(re.findall("`(.*?)`", prose))))
+    for path in example.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        # Topics has private methods of its own. In the others, one could override the base's.
+        private = used - own if example.name == "nlpkit-topics" else used | own
+        assert not [name for name in private if re.match("_[a-z]", name)], path
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("nlpkit."):
+                assert {node.module, *(alias.name for alias in node.names)} <= documented, path
 
 
 def test_a_plugins_recipes_and_settings_are_treated_as_ours(tmp_path):

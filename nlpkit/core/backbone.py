@@ -32,10 +32,6 @@ class Checkpoint:
     transposed: bool = False
     """Whether linear weights are stored as [in, out], and not as [out, in]."""
 
-    @property
-    def paddle(self) -> bool:
-        return self.transposed
-
 
 @dataclass(frozen=True)
 class Changes:

@@ -57,6 +57,7 @@ class BartConfig(Config):
 class Bart(EncoderDecoder):
     config_kind = BartConfig
     prefix = "model|bart|pegasus"
+    head_prefixes = ("lm_head.", _BIAS)
     other_names = (_PADDLENLP,)
     config: BartConfig
     _first_position = 2

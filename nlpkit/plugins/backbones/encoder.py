@@ -105,6 +105,7 @@ class EncoderConfig(Config):
 class Encoder(Transformer):
     config_kind = EncoderConfig
     prefix = "bert|roberta|ernie|electra"
+    head_prefixes = ("cls.", "lm_head.", "generator_", "classifier.")
     other_names = (
         _PADDLENLP,
         _ERNIE_FOR_GENERATION,

@@ -16,8 +16,8 @@ CLASSIFIERS = {
 
 
 def head_names(model_type: str, head: str) -> dict[str, str]:
-    """Every tagger has the one layer that BERT's has."""
-    return CLASSIFIERS["bert" if head == "tag" else model_type]
+    """Taggers, and the classifiers of plugins' architectures, have BERT's names."""
+    return _WITH_POOLER if head == "tag" else CLASSIFIERS.get(model_type, _WITH_POOLER)
 
 
 def read_head(checkpoint: Checkpoint, pooler_only: bool) -> dict[str, Array]:

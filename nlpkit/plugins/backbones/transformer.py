@@ -38,7 +38,6 @@ _VOCABULARY_WEIGHTS = {
 }
 _OLD_NAMES = ((r"\.beta$", ".bias"), (r"\.gamma$", ".weight"))
 _LAYER = re.compile(r"(?:(\w+)\.)?\d+\.qkv\.weight")
-_OUTSIDE_THE_BODY = ("lm_head.", "cls.", "generator_", "final_logits_bias", "classifier.")
 
 Find = Callable[[str], Array | None]
 """Gives the checkpoint's tensor of this name, or None."""
@@ -91,6 +90,8 @@ class Transformer(Backbone):
     """A pattern for what a checkpoint may put before every name."""
     other_names: ClassVar[Sequence[Renames]] = ()
     """Other ways in which checkpoints spell the table's names. The first is PaddleNLP's."""
+    head_prefixes: ClassVar[tuple[str, ...]] = ("lm_head.", "classifier.")
+    """How the stored names of the weights outside the model's body begin."""
     stores_transposed: ClassVar[bool] = False
     assumed: ClassVar[dict[str, Any]] = {}
     """Keys of a published config that would change the results, and the one value that is run."""
@@ -214,7 +215,7 @@ class Transformer(Backbone):
 
     def exported_weights(self, head: str, transposed: bool) -> dict[str, Array]:
         weights = self._stored_weights(transposed).items()
-        return {k: v for k, v in weights if head == "lm" or not k.startswith(_OUTSIDE_THE_BODY)}
+        return {k: v for k, v in weights if head == "lm" or not k.startswith(self.head_prefixes)}
 
     def export(
         self,
@@ -231,9 +232,9 @@ class Transformer(Backbone):
             layer, part = name.split(".")
             theirs = head_names(self.config.model_type, head)[layer]
             stored[f"{theirs}.{part}"] = np.ascontiguousarray(value.T) if to_paddlenlp else value
-        renames = self.other_names[0] if to_paddlenlp else ()
+        renames = self.other_names[0] if to_paddlenlp and self.other_names else ()
         weights = {
-            ("" if name.startswith(_OUTSIDE_THE_BODY) else body) + renamed(name, renames): value
+            ("" if name.startswith(self.head_prefixes) else body) + renamed(name, renames): value
             for name, value in stored.items()
         }
         return Checkpoint(
