@@ -96,11 +96,11 @@ def predict(
     if output:
         bulk.predict_to_file(loaded, inputs, output, terminal.counted)
         return _report_written(inputs, output, as_json)
-    results = chain.from_iterable(bulk.prediction_chunks(loaded, inputs.rows()))
+    results = chain.from_iterable(loaded.result_chunks(inputs.rows()))
     if as_json:
         return _print_records("predictions", inputs.with_results(results))
     for n, own in enumerate(results, 1):
-        echo(outputs.as_lines(own, loaded.results_per_input > 1))
+        echo(outputs.as_lines(own, loaded.output_kind))
         inputs.note(n, own.get(READ))
     terminal.show_cut(inputs.cut, len(inputs))
 
@@ -209,7 +209,7 @@ def search(
     found = collection.stream(inputs.rows(), k)
     records = inputs.with_results(map(outputs.results_of, found, counts))
     if output:
-        outputs.write_records(output, terminal.counted(records, len(inputs), lambda _: 1))
+        outputs.write_records(output, terminal.counted(records, len(inputs), lambda _: 1), "hits")
         _report_written(inputs, output, as_json)
     elif as_json:
         _print_records("results", records)
@@ -245,9 +245,9 @@ def _written(inputs: "Inputs", output: str) -> dict[str, Any]:
 def _print_records(key: str, records: Iterable[dict[str, Any]]) -> None:
     """Print one JSON object once all its records are ready, without holding them in memory."""
     from nlpkit.engine.data.outputs import as_json
-    from nlpkit.engine.data.spool import Spool
+    from nlpkit.engine.data.row_store import RowStore
 
-    texts = Spool(map(as_json, records))
+    texts = RowStore(map(as_json, records))
     echo(f'{{"{key}": [')
     for n, text in enumerate(texts):
         echo(", " * bool(n) + text)

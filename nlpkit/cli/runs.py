@@ -131,6 +131,7 @@ def evaluate(
 @click.option("--predictions", required=True, metavar="FILE", help="Lines, or predict's output.")
 @click.option("--references", required=True, metavar="FILE", help="Lines, or a table.")
 @click.option("--columns", metavar="A,B", help="The predictions' column, then the references'.")
+@click.option("--kind", metavar="KIND", help="Read both as this kind of column, such as labels.")
 @reading_options
 @set_option
 @reporting
@@ -145,12 +146,15 @@ def score(
     """Score a file of predictions against a file of references."""
     from nlpkit.cli import terminal
     from nlpkit.engine.evaluation import scored_files, scoring
+    from nlpkit.engine.settings import make_metrics
 
     require_stdout()
+    reading, settings = reading_from(flags), settings_from(pairs, flags)
+    scores_text = any(metric.takes is str for metric in make_metrics(settings).values())
     predicted, wanted = scored_files.read_scored_files(
-        predictions, references, columns, **reading_from(flags)
+        predictions, references, columns, scores_text, **reading
     )
-    scores = scoring.score(predictions=predicted, references=wanted, **settings_from(pairs, flags))
+    scores = scoring.score(predictions=predicted, references=wanted, **settings)
     if as_json:
         print_json({"metrics": scores, "rows": len(wanted)})
     else:

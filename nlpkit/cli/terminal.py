@@ -132,11 +132,12 @@ def show_cut(cut: Mapping[int, int], rows: int) -> None:
 
 
 def show_evaluation(title: str, evaluation: "Evaluation", samples: bool = True) -> None:
-    from nlpkit.engine.data.outputs import as_text
+    from nlpkit.engine.data.outputs import scored_text
 
     for sample in evaluation.samples if samples else ():
         for name, text in sample.items():
-            shown = as_text(text).replace("\t", "  ").translate(_CONTROLS)
+            line = scored_text(text, "text" if name == "input" else evaluation.kind)
+            shown = line.replace("\t", "  ").translate(_CONTROLS)
             out.print(Text.assemble((f"{name:>9}  ", "dim"), shown), soft_wrap=True)
         out.print()
     columns = {"model": evaluation.metrics, evaluation.baseline_name: evaluation.baseline}

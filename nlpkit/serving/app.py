@@ -26,7 +26,8 @@ from starlette.exceptions import HTTPException
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Column, EmbeddingTask, Row
-from nlpkit.engine.data.readers import as_row
+from nlpkit.engine.data.cells import as_row, cell_text
+from nlpkit.engine.data.formats.python_rows import plain
 from nlpkit.engine.inference.index import Index
 from nlpkit.engine.inference.model import TEXT, Model
 from nlpkit.serving.batcher import Batcher, Compute, QueueFullError, StoppedError
@@ -76,9 +77,9 @@ class _Request(BaseModel):
 
 
 class PredictRequest(_Request):
-    inputs: str | list[str | list[str]] = Field(
+    inputs: str | list[str | list[Any]] = Field(
         validation_alias=AliasChoices("inputs", "input", "texts", "text"),
-        description="A text, or a list of texts or of pairs",
+        description="A text, or a list of texts or of rows with a value for each input column",
     )
     n: int | None = Field(None, ge=1, le=8, description="Sample this many different outputs each")
     seed: int | None = Field(None, ge=0, lt=2**32, description="For the samples")
@@ -141,7 +142,7 @@ class Routes:
         rows = self._rows(request.inputs, model.task.input_columns)
 
         def compute(batch: list[Any]) -> list[Any]:
-            return list(zip(model.predict(batch), model.characters_read(batch), strict=True))
+            return list(zip(plain(model.predict(batch)), model.characters_read(batch), strict=True))
 
         written = getattr(model.task.settings, "max_target_length", None) or 0
         costs = [(_characters(row) + written) * model.results_per_input for row in rows]
@@ -206,13 +207,12 @@ class Routes:
             raise HTTPException(413, f"A request may have {most:,} inputs.")
         rows = []
         for n, value in enumerate(inputs, 1):
-            texts = [value] if isinstance(value, str) else value
-            if any(len(text) > limits.max_text for text in texts):
-                raise HTTPException(413, f"Input {n} has over {limits.max_text:,} characters.")
             try:
-                rows.append(as_row(texts, columns))
+                rows.append(as_row([value] if isinstance(value, str) else value, columns))
             except NlpkitError as error:
                 raise NlpkitError(f"Input {n}: {error}.") from error
+            if any(len(cell_text(own, " ")) > limits.max_text for own in rows[-1]):
+                raise HTTPException(413, f"Input {n} has over {limits.max_text:,} characters.")
         return rows
 
     async def _compute(
@@ -268,7 +268,7 @@ def _decoding_changes(request: PredictRequest, name: str, model: Model) -> dict[
 
 
 def _characters(row: Row) -> int:
-    return sum(map(len, row))
+    return sum(len(cell_text(value)) for value in row)
 
 
 def _if_cut(answers: Sequence[tuple[Any, int | None]]) -> dict[str, Any]:
@@ -278,19 +278,15 @@ def _if_cut(answers: Sequence[tuple[Any, int | None]]) -> dict[str, Any]:
 
 def _about(served: Served) -> dict[str, Any]:
     task = served.model.task
-    shows = (
-        "search"
-        if served.index is not None
-        else (task.output_kind or "label")
-        if served.predicts
-        else "similarity"
-    )
+    shows = served.model.output_kind if served.predicts else "similarity"
+    shows = shows if served.index is None else "search"
     inputs = {"search": ["query"], "similarity": ["first text", "second text"]}
     names = inputs.get(shows, [column.name for column in task.input_columns])
     about: dict[str, Any] = {
         "task": served.model.choices.task_name,
         "shows": shows,
         "inputs": names,
+        "output": task.columns[-1].name,
     }
     if isinstance(task, EmbeddingTask):
         about |= {"similarity": task.similarity, "threshold": task.facts.get("threshold")}

@@ -1,6 +1,6 @@
 // The page's behaviour: its forms, its keys and its requests.
 
-import { comparison, differences, hits, howMuchWasRead, make, plain, spans } from "./views.js";
+import { comparison, differences, fields, hits, howMuchWasRead, make, plain, spans, withFields } from "./views.js";
 
 const WORDING = {
   continuation: ["Suggest", "Type, then click a continuation to go on."],
@@ -9,6 +9,8 @@ const WORDING = {
   search: ["Search", "Find the rows that are nearest in meaning."],
   similarity: ["Compare", "See how near two texts are in meaning."],
   label: ["Classify", "See how likely each label is."],
+  labels: ["Label", "See which labels apply."],
+  number: ["Predict", "See the number that the model gives a text."],
   text: ["Write", "Have the model write from a text."],
 };
 const TYPING_PAUSE_MS = 600, SLOW_SECONDS = 3;
@@ -87,13 +89,16 @@ async function answer(texts, signal) {
 }
 
 function view(text, output) {
-  switch (shows()) {
-    case "continuation": return suggestions(output);
-    case "rewrite": return differences(text, [output].flat()[0]);
-    case "spans": return spans(text, output);
-    case "similarity": return comparison(output.score, model());
-    default: return plain(output);
-  }
+  if (shows() === "similarity") return comparison(output.score, model());
+  return withFields(output, model().output, (value) => {
+    switch (shows()) {
+      case "continuation": return suggestions(value);
+      case "rewrite": return differences(text, [value].flat()[0]);
+      case "spans": return spans(text, value);
+      case "messages": return [fields(value.map(({ role, content }) => [role, content]))];
+      default: return plain(value, shows() === "labels" ? "No label applies." : "The model's answer is empty.");
+    }
+  }, shows() === "label");
 }
 
 // Take away whatever was shown or asked for. The server drops a request that is aborted.

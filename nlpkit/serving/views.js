@@ -85,24 +85,34 @@ function scored([label, score]) {
   return make("p.scored", make("span", label), score >= 0 && score <= 1 ? meter : make("span"), number(score));
 }
 
-// A label with its rivals, or else whatever the task gives, such as a summary.
-export function plain(output) {
-  if (output?.probabilities) {
-    const ranked = Object.entries(output.probabilities).sort((a, b) => b[1] - a[1]);
-    const rest = ranked.length > MOST_LABELS ? [make("small", `The likeliest of ${count(ranked.length)} labels.`)] : [];
-    return [...ranked.slice(0, MOST_LABELS).map(scored), ...rest];
-  }
-  if (typeof output?.score === "number") return [scored([asText(output.label ?? "score"), output.score])];
-  const parts = [output].flat().map(asText).filter((text) => text.trim());
-  return parts.length ? parts.map((text) => make("p", text)) : [make("small", "The model's answer is empty.")];
+// A value, or each of a list's: n-best texts, or several labels.
+export function plain(value, ifEmpty) {
+  const parts = [value].flat().map(asText).filter((text) => text.trim());
+  return parts.length ? parts.map((text) => make("p", text)) : [make("small", ifEmpty)];
+}
+
+export const fields = (entries) => make("dl", ...entries.flatMap(([name, value]) => [make("dt", name), make("dd", asText(value ?? ""))]));
+
+// An output that is a dict has its value under "label" or its column's name, beside other fields.
+// A single label needs no view of its own, as it is named beside its score.
+export function withFields(output, column, view, isOneLabel) {
+  if (output?.constructor !== Object) return view(output);
+  const { ["label" in output ? "label" : column]: value, probabilities, score, logits, characters_read, ...others } = output;
+  const ranked = Object.entries(probabilities ?? {}).sort((a, b) => b[1] - a[1]);
+  if (!ranked.length && typeof score === "number") ranked.push([isOneLabel ? asText(value ?? "score") : "score", score]);
+  return [
+    ...(value === undefined || (isOneLabel && ranked.length) ? [] : view(value)),
+    ...ranked.slice(0, MOST_LABELS).map(scored),
+    ...(ranked.length > MOST_LABELS ? [make("small", `The likeliest of ${count(ranked.length)} labels.`)] : []),
+    ...(Object.keys(others).length ? [fields(Object.entries(others))] : []),
+  ];
 }
 
 export function hits(found) {
   return found.map(({ score, text, row, characters_read }) => {
     const others = Object.entries(row).filter(([, value]) => value !== text);
-    const cells = others.flatMap(([name, value]) => [make("dt", name), make("dd", asText(value ?? ""))]);
     const note = howMuchWasRead(characters_read, [text], "first", " of this row");
-    return make("div.hit", number(score), make("p", text), make("dl", ...cells), ...note);
+    return make("div.hit", number(score), make("p", text), fields(others), ...note);
   });
 }
 

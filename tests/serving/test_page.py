@@ -2,7 +2,6 @@
 
 import random
 import re
-import shutil
 
 import pytest
 from rapidfuzz.distance import LCSseq
@@ -54,27 +53,6 @@ def models(tmp_path_factory, copiers, tiny_bert):
 def client(models):
     with serving(*models.values()) as client:
         yield client
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def tab(browser):
-    page, requests, errors = browser.new_page(), [], []
-    page.posted = []
-    page.on("request", lambda request: requests.append(request.url))
-    page.on("request", lambda own: own.post_data and page.posted.append(own.post_data_json))
-    page.on("pageerror", lambda error: errors.append(error))
-    yield page
-    assert page.title() != "ran" and not page.locator("img, #result b, dd b").count()
-    assert all(url.startswith(("http://127.0.0.1", "file:")) for url in requests) and not errors
-    page.close()
 
 
 @pytest.fixture

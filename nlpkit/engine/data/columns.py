@@ -12,12 +12,12 @@ from nlpkit.core.errors import NlpkitError
 ID_NAMES = {"id", "index", "idx", "no", "qid", "unnamed:_0", "序号", "编号"}
 LABEL_NAMES = {
     *("label", "labels", "tag", "tags", "category", "class", "sentiment", "intent", "topic"),
-    *("topics", "score", "rating", "标签", "类别", "分类", "情感", "意图", "分数", "评分"),
+    *("topics", "score", "rating", "cat", "标签", "类别", "分类", "情感", "意图", "分数", "评分"),
 }
 TEXT_NAMES = {
     *("text", "text_a", "text_b", "sentence", "sentence1", "sentence2", "content", "title"),
     *("question", "question1", "question2", "answer", "message", "review", "comment", "summary"),
-    *("source", "instruction", "response", "reply", "disguised", "restored"),
+    *("source", "instruction", "response", "reply"),
     *("文本", "内容", "正文", "原文", "标题", "摘要", "句子", "问题", "问句", "相似问", "答案"),
     *("回答", "评论", "短信", "评论内容", "短信内容", "文本内容"),
 }
@@ -38,6 +38,13 @@ def role(name: str) -> str | None:
         return "label" if found[found.lastindex or 0] in LABEL_NAMES else "id"
     roles = {"id": ID_NAMES, "label": LABEL_NAMES, "text": TEXT_NAMES, "metadata": METADATA_NAMES}
     return next((role for role, names in roles.items() if name in names), None)
+
+
+def _column_role(column: Column) -> str | None:
+    """What a task's column holds, by its kind or else by its name."""
+    if column.kind in (None, "texts"):
+        return role(column.name)
+    return "text" if column.kind in ("text", "messages") else "label"
 
 
 logger = logging.getLogger(__name__)
@@ -176,15 +183,21 @@ class Sample:
             raise self._lacks(lacking[0], columns)
         header = self._keys
         # An optional column is taken by its position only if no header says what it holds.
-        is_silent = not named and not any(role(header[index]) for index in free if header)
+        # An optional text at the end may also stand below any text's name, as in question,answer.
+        roles = {role(header[index]) for index in free if header} - {None}
+        ends_in_text = columns[-1].optional and _column_role(columns[-1]) != "label"
+        is_silent = not named and (not roles or (ends_in_text and roles == {"text"}))
         wanted = unnamed if is_silent and len(free) >= len(unnamed) else needed
         if len(free) > len(wanted) + (0 if header else spare):
             raise unclear
         places = dict(zip(wanted, free, strict=False))
+        # A table's only column is the input whatever its name, unless it repeats as labels do.
+        distinct = len({str(row[free[0]]) for row in self.rows})
+        is_only_input = len(columns) == len(free) == 1 and 2 * distinct > max(8, len(self.rows))
         for column, index in places.items():
-            if header and _means_another(header[index], column, others):
+            if header and not is_only_input and _means_another(header[index], column, others):
                 raise self._lacks(column, columns)
-            if role(column.name) == "text" and len(self.numbers) > 1 and self._is_numeric(index):
+            if _column_role(column) == "text" and len(self.numbers) > 1 and self._is_numeric(index):
                 problem = f"{self.name} has only numbers where the {column.name} should be."
                 raise self._error(problem, columns)
         return places
@@ -215,23 +228,25 @@ class Sample:
         required = sum(not column.optional for column in columns)
         problem = f"needs {required} column{'s' * (required > 1)}, and has no {lacking.name}"
         is_narrow = len(self.rows[0]) < required
-        mend = "Add it to each row, after a tab or as a column or key." * is_narrow
-        error = self._error(f"{self.name} {problem}.", columns, mend)
-        is_reference = lacking == columns[-1] and role(lacking.name) != "text"
+        advice = "Add it to each row, after a tab or as a column or key." * is_narrow
+        if not is_narrow and len(self.rows[0]) == required:
+            problem += f" under a known name. If one of these is the {lacking.name}, say which"
+        error = self._error(f"{self.name} {problem}.", columns, advice)
+        is_reference = lacking == columns[-1] and _column_role(lacking) != "text"
         return NlpkitError(f"{error} {UNLABELLED}") if is_reference and required > 1 else error
 
-    def _error(self, problem: str, columns: Sequence[Column], mend: str = "") -> NlpkitError:
+    def _error(self, problem: str, columns: Sequence[Column], advice: str = "") -> NlpkitError:
         first_row = self.header or [str(cell)[:30] for cell in self.rows[0]]
         shown = ", ".join(f"{n}: {cell!r}" for n, cell in zip(self.numbers, first_row, strict=True))
         wanted = "".join(f"[,{c.name}]" if c.optional else f",{c.name}" for c in columns)
         usage = self.usage or wanted[1:].upper()
-        mend = mend or f"Pass --columns {usage}, as names or numbers from 1."
-        return NlpkitError(f"{problem} Its columns are {shown}. {mend}")
+        advice = advice or f"Pass --columns {usage}, as names or numbers from 1."
+        return NlpkitError(f"{problem} Its columns are {shown}. {advice}")
 
 
 def _means_another(name: str, column: Column, others: Sequence[Column]) -> bool:
     """Whether a header says that its column holds something other than `column`."""
     if any(name in _names(other) for other in others if other != column):
         return True
-    held, wanted = role(name), role(column.name)
+    held, wanted = role(name), _column_role(column)
     return held == "metadata" or bool(held and wanted and held != wanted)

@@ -12,14 +12,16 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.engine.data.formats import sheets
 from nlpkit.engine.data.readers import Record
-from nlpkit.engine.data.spool import Spool
+from nlpkit.engine.data.row_store import RowStore
 from nlpkit.engine.files import replacing, user_path
 
 READ = "characters_read"
 """The field that a result has if its input was not read whole."""
-
+N_BEST = "n_best"
+"""The field that counts the alternatives, where the output is a list of those and not one value."""
 
 RECORD_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".xlsx", ".txt")
+_ITEM_FORMS = {"spans": "{text} [{label} {start}:{end}]", "hits": "{text}"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
@@ -49,27 +51,33 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=plain)
 
 
-def as_text(output: Any) -> str:
-    """On one line: a text, a label and its score, or a list's items with tabs between."""
-    if isinstance(output, list | tuple):
-        return "\t".join(map(as_text, output))
-    if not isinstance(output, dict):
-        return str(output).replace("\r", "\\r").replace("\n", "\\n")
-    if output.keys() >= {"text", "label", "start", "end"}:
-        return as_text("{text} [{label} {start}:{end}]".format(**output))
-    if output.keys() >= {"text", "row"}:  # a hit of a search
-        return as_text(output["text"])
-    if "label" not in output and output.keys() != {"score"}:
-        return as_json(output)
-    parts = (output[name] for name in ("label", "score") if name in output)
-    return "\t".join(f"{part:.4f}" if isinstance(part, float) else as_text(part) for part in parts)
+def as_text(value: Any, kind: str) -> str:
+    """A value of this kind on one line. The kinds that `score` can't split again are JSON."""
+    if kind in ("labels", "texts", "messages") or isinstance(value, dict):
+        return as_json(value)
+    items = value if isinstance(value, list | tuple) else [value]
+    if form := _ITEM_FORMS.get(kind):
+        items = [form.format_map({"text": ""} | item) for item in items]
+    texts = (as_json(item) if isinstance(item, dict | list) else str(item) for item in items)
+    return "\t".join(text.replace("\r", "\\r").replace("\n", "\\n") for text in texts)
 
 
-def as_lines(results: Record, are_several: bool) -> str:
-    """For stdout. Several texts for one input take a line each, and a blank line after."""
-    if are_several:
-        return "".join(f"{as_text(text)}\n" for text in results["output"]) + "\n"
-    return as_text(results | {"label": results["output"]}) + "\n"
+def scored_text(output: Any, kind: str) -> str:
+    """As `as_text`, for an output that may be a dict. Its score follows after a tab."""
+    parts = [output]
+    if isinstance(output, dict) and ("label" in output or output.keys() == {"score"}):
+        parts = [output[name] for name in ("label", "score") if name in output]
+    value, *scores = parts
+    is_rounded = isinstance(value, float) and kind != "number"
+    texts = [f"{own:.4f}" if isinstance(own, float) else str(own) for own in scores]
+    return "\t".join([f"{value:.4f}" if is_rounded else as_text(value, kind), *texts])
+
+
+def as_lines(results: Record, kind: str) -> str:
+    """For stdout. An input's n-best outputs take a line each, and a blank line follows them."""
+    if N_BEST in results:
+        return "".join(f"{scored_text(output, kind)}\n" for output in results["output"]) + "\n"
+    return scored_text(results | {"label": results["output"]}, kind) + "\n"
 
 
 def checked_suffix(path: str | Path, allowed: tuple[str, ...] = RECORD_SUFFIXES) -> str:
@@ -79,10 +87,6 @@ def checked_suffix(path: str | Path, allowed: tuple[str, ...] = RECORD_SUFFIXES)
     return suffix
 
 
-def is_text_file(path: str | Path) -> bool:
-    return checked_suffix(path) == ".txt"
-
-
 def refuse_unfit(path: str | Path, records: Iterable[Record], count: int) -> None:
     """Find out before any work whether the file can hold the input's own rows."""
     if checked_suffix(path) == ".xlsx":
@@ -90,7 +94,8 @@ def refuse_unfit(path: str | Path, records: Iterable[Record], count: int) -> Non
         deque(sheets.fitting_excel(map(_cells, records)), maxlen=0)
 
 
-def write_records(path: str | Path, records: Iterable[Record]) -> None:
+def write_records(path: str | Path, records: Iterable[Record], kind: str = "text") -> None:
+    """`kind` is that of the outputs, or "hits" for a search's. Only a .txt file needs it."""
     suffix = checked_suffix(path)
     with replacing(user_path(path)) as partial:
         if suffix == ".xlsx":
@@ -99,7 +104,7 @@ def write_records(path: str | Path, records: Iterable[Record]) -> None:
             sheets.write_delimited(partial, _table(map(_cells, records)), _SEPARATORS[suffix])
         else:
             with partial.open("w", encoding="utf-8", newline="", errors="backslashreplace") as file:
-                file.writelines(_text(records, suffix))
+                file.writelines(_text(records, suffix, kind))
 
 
 def write_vectors(path: str | Path, chunks: Iterable[Array], shape: tuple[int, int]) -> None:
@@ -109,9 +114,9 @@ def write_vectors(path: str | Path, chunks: Iterable[Array], shape: tuple[int, i
         file.writelines(chunk.astype("<f4", copy=False).tobytes() for chunk in chunks)
 
 
-def _text(records: Iterable[Record], suffix: str) -> Iterator[str]:
+def _text(records: Iterable[Record], suffix: str, kind: str) -> Iterator[str]:
     if suffix == ".txt":
-        yield from (as_text(record["output"]) + "\n" for record in records)
+        yield from (as_text(record["output"], kind) + "\n" for record in records)
     elif suffix == ".jsonl":
         yield from (as_json(record) + "\n" for record in records)
     else:
@@ -126,7 +131,7 @@ def _cells(record: Record) -> Record:
 
 def _table(records: Iterable[Record]) -> Iterator[Iterable[Any]]:
     """A header of every name that any record has, and then each record's cells."""
-    kept = Spool(records)
+    kept = RowStore(records)
     if names := dict.fromkeys(name for record in kept for name in record):
         yield names
     yield from (map(record.get, names) for record in kept)

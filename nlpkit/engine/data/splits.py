@@ -12,8 +12,8 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.engine.data.cells import TrimmedLabel
 from nlpkit.engine.data.cells import cell_text as cell_text
 from nlpkit.engine.data.columns import NUMBER, UNLABELLED, ColumnChoice
-from nlpkit.engine.data.corpus import Corpus
 from nlpkit.engine.data.readers import Data, Rows, labelled_dataset, labelled_rows
+from nlpkit.engine.data.row_store import RowStore
 from nlpkit.helpers.text import TOKEN_SEPARATOR
 
 logger = logging.getLogger(__name__)
@@ -139,7 +139,7 @@ def _held_out(parts: Mapping[str, Sequence[Row]]) -> set[Row]:
 
 
 def _held(task: type[TaskData], rows: Iterable[Row]) -> Sequence[Row]:
-    return Corpus(rows) if task.self_supervised else list(rows)
+    return RowStore(rows) if task.self_supervised else list(rows)
 
 
 def _without(task: type[TaskData], rows: Sequence[Row], inputs: set[Row]) -> Sequence[Row]:
@@ -150,7 +150,7 @@ def _dev_inputs(rows: Sequence[Row], most: int) -> set[Row]:
     """Rows with the same input, and the parts of one document, stay on one side."""
     # Not the run's seed: runs that differ in it must be comparable.
     rng = random.Random(0)
-    if isinstance(rows, Corpus):
+    if isinstance(rows, RowStore):
         most = _MOST_DEV_CORPUS_DOCUMENTS
         sample = rng.sample(range(len(rows)), min(len(rows), round(most / _DEV_SHARE)))
         rows = [rows[n] for n in sample]

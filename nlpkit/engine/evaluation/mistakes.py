@@ -9,10 +9,10 @@ from rapidfuzz.distance import Levenshtein, Prefix
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
-from nlpkit.engine.data.outputs import as_text
+from nlpkit.engine.data.outputs import as_text, scored_text
 from nlpkit.engine.evaluation.intervals import Examples, row_merit
 from nlpkit.engine.evaluation.scoring import metric_inputs
-from nlpkit.helpers.labels import comparable
+from nlpkit.helpers.labels import comparable, label_list
 
 Runs = list[tuple[str, bool]]
 """A text in parts, each with whether the other side differs there."""
@@ -26,6 +26,7 @@ def find_mistakes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str
     predicted = metric_inputs(name, metric, outputs, "prediction")
     wanted = metric_inputs(name, metric, [e["reference"] for e in examples], "reference")
     are_ranked = metric.reads == "score" and not _are_labels(metric, outputs)
+    kind = metric.output_kind or "label"
     if metric.reads == "score":  # a correlation says nothing of one row
         a, b = (np.array(list(map(float, side))) for side in (predicted, wanted))
         gaps = _rank_gaps(a, b) if are_ranked else abs(a - b)
@@ -37,13 +38,14 @@ def find_mistakes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str
         perfect = 1 if metric.higher_is_better else 0
         merits = {n: merit for n, merit in merits.items() if merit != perfect}
     worst = sorted(merits, key=merits.__getitem__)[:_SHOWN]
-    shown = [_marked(examples[n], are_ranked) for n in worst]
+    shown = [_marked(examples[n], kind, are_ranked) for n in worst]
     return {"count": len(merits), "rows": len(examples), "ranked": are_ranked, "worst": shown}
 
 
 def _are_labels(metric: Metric, outputs: list[Any]) -> bool:
     are_dicts = all(isinstance(output, dict) for output in outputs)
-    return are_dicts and metric.predicted_field(outputs) == "label"
+    is_label = metric.output_kind != "number" and are_dicts
+    return is_label and metric.predicted_field(outputs) == "label"
 
 
 def _rank_gaps(predicted: Any, wanted: Any) -> Any:
@@ -66,25 +68,27 @@ def _is_same(metric: Metric, prediction: Any, reference: Any) -> bool:
     return bool(prediction == reference)
 
 
-def _marked(example: Mapping[str, Any], is_ranked: bool) -> dict[str, Any]:
+def _marked(example: Mapping[str, Any], kind: str, is_ranked: bool) -> dict[str, Any]:
     output, reference = example["output"], example["reference"]
-    if isinstance(output, str):
-        options = reference if isinstance(reference, list) and reference else [reference]
-        nearest = min(map(str, options), key=lambda text: Levenshtein.distance(text, output))
-        sides = _edits(output, nearest)
-    elif isinstance(output, list) and isinstance(reference, list):
-        a, b = (list(map(_line, side)) for side in (output, reference))
+    value = output.get("label", output) if isinstance(output, dict) else output
+    if kind in ("labels", "texts", "spans"):
+        item_kind = kind if kind == "spans" else "text"
+        a, b = (
+            [_shortened(as_text([item], item_kind)) for item in label_list(side)]
+            for side in (value, reference)
+        )
         sides = [_items(a, b), _items(b, a)]
+    elif isinstance(value, str) and (value is output or kind != "label"):
+        options = reference if isinstance(reference, list) and reference else [reference]
+        nearest = min(map(str, options), key=lambda text: Levenshtein.distance(text, value))
+        sides = _edits(value, nearest)
     else:
-        shown = "score" if is_ranked else "label"
+        shown = "score" if is_ranked and kind != "number" else "label"
         reference = reference.get(shown, reference) if isinstance(reference, dict) else reference
-        output = {"score": output["score"]} if is_ranked and isinstance(output, dict) else output
-        sides = [[(_line(side), True)] for side in (output, reference)]
+        output = {shown: output[shown]} if is_ranked and isinstance(output, dict) else output
+        lines = (scored_text(side, kind).replace("\t", "  ") for side in (output, reference))
+        sides = [[(_shortened(line), True)] for line in lines]
     return {"input": _shortened(example["input"]), "output": sides[0], "reference": sides[1]}
-
-
-def _line(value: Any) -> str:
-    return _shortened(as_text(value).replace("\t", "  "))
 
 
 def _shortened(text: str, start: int = 0) -> str:

@@ -18,6 +18,8 @@ class Evaluation:
     """Each row's input, output and reference."""
     rows_cut: int = 0
     """Rows whose input the model didn't read to its end."""
+    kind: str = "label"
+    """The kind of the examples' outputs."""
 
     @property
     def samples(self) -> list[dict[str, Any]]:

@@ -1,43 +1,46 @@
 """Read the two files that `nlpkit score` compares, which `predict` may have written."""
 
-import json
 import re
-from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from nlpkit.core.data import Column
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.task import Column
+from nlpkit.core.registry import registry
+from nlpkit.engine.data.columns import role
 from nlpkit.engine.data.datasets import Dataset
+from nlpkit.engine.data.outputs import N_BEST
 from nlpkit.engine.data.readers import input_file
-from nlpkit.helpers.labels import are_tags
+from nlpkit.helpers.labels import are_tags, from_json
 from nlpkit.helpers.tags import TAG
 
 _PREDICTION = Column("prediction", ("output", "hypothesis", "score"))
 _LABELS = ("label", "标签", "tags", "input_score", "score")
-_TEXTS = ("title", "summary", "标题", "摘要", "input_output", "output")
-_REFERENCE = Column("reference", ("target", "tgt", "restored", "right_data", *_LABELS, *_TEXTS))
+_OUTPUTS = ("input_output", "output")
 _LINES = "one text a line"
 _USAGE = "PREDICTION,REFERENCE (either may be empty)"
 
 # These three undo, or notice, what outputs.as_text writes.
 _SCORED_LABEL = re.compile(r"(.+)\t-?[0-9]+\.[0-9]{4}")
-_SPAN = re.compile(r"([^\t]+) \[([^\[\]]+) ([0-9]+):([0-9]+)\](?:\t|$)")
+_SPAN = re.compile(r"([^\t]*) \[([^\[\]]+) ([0-9]+):([0-9]+)\](?:\t|$)")
 _ESCAPED_BREAK = re.compile(r"\\[nr]")
 
 
 def read_scored_files(
-    predictions: str, references: str, columns: str | None, **reading: Any
+    predictions: str, references: str, columns: str | None, scores_text: bool, **reading: Any
 ) -> tuple[list[Any], list[Any]]:
-    """`columns` is "A,B", one for each file. Either side may be left empty."""
+    """`columns` is "A,B", one for each file. Either side may be left empty.
+
+    Unless a metric `scores_text`, a list in a cell holds tags, spans or several labels.
+    """
     first, _, second = (columns or "").partition(",")
     own, others = _readings([predictions, references], reading)
-    predicted, format = _read(predictions, _PREDICTION, first, own)
-    wanted, other_format = _read(references, _REFERENCE, second, others)
+    predicted, format = _read(predictions, _PREDICTION, first, own, scores_text)
+    wanted, other_format = _read(references, _reference_column(), second, others, scores_text)
     if format == _LINES:
         _refuse_escapes(predictions, predicted, wanted if other_format == _LINES else [])
-    if _are_alternatives(predicted):
+    if scores_text and _are_alternatives(predicted):
         if not format.startswith("JSON") and any(str(text).startswith('["') for text in wanted):
             raise NlpkitError(
                 f"An output in {predictions} could be several texts, or one text that is a JSON "
@@ -49,6 +52,16 @@ def read_scored_files(
     return predicted, wanted
 
 
+def _reference_column() -> Column:
+    """It has the names that the installed tasks give their references."""
+    lasts = [task.columns[-1] for _, task in registry().usable("task") if task.columns[1:]]
+    lasts = [column for column in lasts if not column.optional]
+    # A common word, such as "title", may name an input as well, so it counts after "label".
+    sure = [column.name for column in lasts if not role(column.name)]
+    rest = [name for own in lasts for name in (own.name, *own.aliases) if name not in _OUTPUTS]
+    return Column("reference", ("target", "tgt", *sure, *_LABELS, *rest, *_OUTPUTS))
+
+
 def _readings(paths: list[str], reading: dict[str, Any]) -> list[dict[str, Any]]:
     """Beside a table, --header isn't meant for a .txt file."""
     are_text = [path.lower().endswith(".txt") for path in paths]
@@ -56,28 +69,33 @@ def _readings(paths: list[str], reading: dict[str, Any]) -> list[dict[str, Any]]
     return [plain if is_text else reading for is_text in are_text]
 
 
-def _read(path: str, column: Column, choice: str, reading: dict[str, Any]) -> tuple[list[Any], str]:
+def _read(
+    path: str, column: Column, choice: str, reading: dict[str, Any], scores_text: bool
+) -> tuple[list[Any], str]:
     """Each row's value, and the file's format."""
     data = input_file(path, [column], [], choice or None, _USAGE, **reading)
     first = next((record for _, record in data.raw_entries()), {})
     if _column_name(data) == "score" and "output" in first and not choice:
         # In predict's records, that score is the model's own, and no reference.
-        column = replace(column, aliases=_TEXTS)
+        column = replace(column, aliases=tuple(name for name in column.aliases if name != "score"))
         data = input_file(path, [column], [], None, _USAGE, **reading)
     format, name = data.describe()["format"], _column_name(data)
     if format == _LINES or (format == "lines" and not choice):
-        return _from_lines([line for line, _ in data.raw_entries()]), _LINES
+        lines = _from_lines([line for line, _ in data.raw_entries()])
+        return lines if scores_text else _from_cells(lines), _LINES
     entries = [(value, record.get("score")) for value, record in data.raw_entries()]
     values = [value for value, _ in entries]
     holds_spans = any(str(value).startswith("[{") for value in values)
-    if (name in ("output", "input_output") or holds_spans) and not format.startswith("JSON"):
+    if (name in _OUTPUTS or holds_spans or not scores_text) and not format.startswith("JSON"):
         values = _from_cells(values)
+    if N_BEST in first and name == "output" and column is _PREDICTION:
+        return [alternatives[0] for alternatives in values], format
     # In predict's records the score belongs to the output, and not to a carried column.
     has_score = "score" in first and (name == "output" or "output" not in first)
-    [probabilities] = _from_cells([first.get("probabilities")])
+    probabilities = from_json(first.get("probabilities"))
     labels = {"probabilities": probabilities} if isinstance(probabilities, dict) else {}
     is_confidence = labels and column is not _PREDICTION
-    if choice or not has_score or is_confidence or _are_alternatives(values):
+    if choice or not has_score or is_confidence or (scores_text and _are_alternatives(values)):
         return values, format
     # Every row shares the first one's probabilities, which are only read for the model's labels.
     scored = zip(values, entries, strict=True)
@@ -90,14 +108,12 @@ def _column_name(data: Dataset) -> str:
 
 def _from_cells(cells: list[Any]) -> list[Any]:
     """A sheet holds lists and dicts as JSON. Unless every cell is one, they are texts."""
-    if all(isinstance(cell, str) and cell.startswith(("[", "{")) for cell in cells):
-        with suppress(ValueError, RecursionError):
-            return list(map(json.loads, cells))
-    return cells
+    values = list(map(from_json, cells))
+    return values if all(isinstance(value, list | dict) for value in values) else cells
 
 
 def _are_alternatives(values: list[Any]) -> bool:
-    """Whether each row has its n best texts, and not its tags or its several labels."""
+    """Whether each row seems to have its n best texts, in a file that doesn't say so."""
     if not all(isinstance(row, list) and row and isinstance(row[0], str) for row in values):
         return False
     return len(set(map(len, values))) == 1 and not are_tags(values)

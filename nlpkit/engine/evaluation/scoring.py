@@ -8,19 +8,25 @@ from typing import Any
 
 import numpy as np
 
+from nlpkit.core.data import Column, Kind
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
+from nlpkit.engine.data.cells import as_value
 from nlpkit.engine.settings import make_metrics, refuse_unknown
-from nlpkit.helpers.labels import is_number
+from nlpkit.helpers.labels import is_number, label_text
 
 
 def score(
     metric: str | Sequence[str],
     predictions: Iterable[Any],
     references: Iterable[Any],
+    kind: Kind | None = None,
     **settings: Any,
 ) -> dict[str, float]:
-    """Named scores, by one metric or several. Each side is a list, an array or a Series."""
+    """Named scores, by one metric or several. Each side is a list, an array or a Series.
+
+    With a `kind`, the values are read as a column of that kind is: "a,b" is then two labels.
+    """
     metrics = make_metrics({"metric": metric, **settings})
     if not metrics:
         raise NlpkitError("Name at least one metric.")
@@ -31,10 +37,15 @@ def score(
             f"There are {len(predicted)} predictions and {len(wanted)} references. "
             "Scoring needs one prediction per reference, and at least one."
         )
+    if kind:
+        predicted, wanted = _read(predicted, "prediction", kind), _read(wanted, "reference", kind)
     for name, own in metrics.items():
-        if own.takes is object:
-            _refuse_gaps(name, metric_inputs(name, own, predicted, "prediction"), "prediction")
-            _refuse_gaps(name, metric_inputs(name, own, wanted, "reference"), "reference")
+        own.output_kind = kind
+        outputs, targets = both_inputs(name, own, predicted, wanted)
+        # Beside lists of labels, an empty cell is a row that has none.
+        if own.takes is object and not isinstance(outputs[0], list | frozenset):
+            _refuse_gaps(name, outputs, "prediction")
+            _refuse_gaps(name, targets, "reference")
     known = predicted[0].get("probabilities") or () if isinstance(predicted[0], dict) else ()
     if problem := mismatch(metrics, predicted, wanted, known):
         raise NlpkitError(f"{problem} Give both the same names, or choose others with --columns.")
@@ -53,8 +64,18 @@ def _listed(values: Any, side: str) -> list[Any]:
     return [item[0] for item in items] if is_column else list(items)
 
 
+def _read(items: list[Any], side: str, kind: Kind) -> list[Any]:
+    column, values = Column(side, kind=kind), list[Any]()
+    try:
+        for item in items:
+            values.append(item if isinstance(item, dict) else _plain(as_value(item, column)))
+    except NlpkitError as error:
+        raise NlpkitError(f"Row {len(values) + 1}: {error}.") from error
+    return values
+
+
 def _plain(value: Any) -> Any:
-    """As Python's own types. A float32 becomes the number that it prints as."""
+    """Convert to Python's own types. A float32 becomes the number that it prints as."""
     if isinstance(value, np.floating):
         return float(str(value))
     if hasattr(value, "__array__"):
@@ -81,8 +102,10 @@ def mismatch(
     known: Collection[str],
 ) -> str | None:
     """Why these can't be scored against each other, or None. `known` are the model's labels."""
-    sides = _sides(metrics, predictions, references)
-    problems = (metric.mismatch(*sides[name], known) for name, metric in metrics.items())
+    problems = (
+        metric.mismatch(*both_inputs(name, metric, predictions, references), known)
+        for name, metric in metrics.items()
+    )
     return next(filter(None, problems), None)
 
 
@@ -91,43 +114,42 @@ def apply_metrics(
 ) -> tuple[dict[str, float], float]:
     """All the scores, and one number from the first metric that is higher when it is better."""
     scores: dict[str, float] = {}
-    merits, sides = [], _sides(metrics, predictions, references)
+    merits = []
     for name, metric in metrics.items():
-        found = metric.compute(*sides[name])
+        found = metric.compute(*both_inputs(name, metric, predictions, references))
         merits.append(fmean(found.values()) * (1 if metric.higher_is_better else -1))
         prefix = f"{name}/" if scores.keys() & found.keys() else ""
         scores |= {prefix + key: float(value) for key, value in found.items()}
     return scores, merits[0]
 
 
-def _sides(
-    metrics: Mapping[str, Metric], predictions: Sequence[Any], references: Sequence[Any]
-) -> dict[str, tuple[list[Any], list[Any]]]:
-    return {
-        name: (
-            metric_inputs(name, metric, predictions, "prediction"),
-            metric_inputs(name, metric, references, "reference"),
-        )
-        for name, metric in metrics.items()
-    }
+def both_inputs(
+    name: str, metric: Metric, predictions: Sequence[Any], references: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    predicted = metric_inputs(name, metric, predictions, "prediction")
+    return predicted, metric_inputs(name, metric, references, "reference")
 
 
 def metric_inputs(name: str, metric: Metric, items: Sequence[Any], side: str) -> list[Any]:
-    """What the metric is given of each prediction or reference, every one checked."""
+    """Take the value that the metric scores from each prediction or reference, and check it."""
     field, values = metric.reads, []
     if side == "prediction" and all(isinstance(item, dict) for item in items):
         field = metric.predicted_field(items)
     for n, item in enumerate(items, 1):
-        value = item.get(field) if isinstance(item, dict) else item
+        value = item.get(field) if isinstance(item, dict) and metric.takes is not dict else item
+        if metric.output_kind == "labels" and field == "label" and isinstance(value, list):
+            value = frozenset(map(label_text, value))
         several = side == "reference" and metric.takes is str and isinstance(value, list) and value
         options = several or [value]
         if any(map(_is_missing, options)):
             raise NlpkitError(
                 f"{name} can't score {side} {n}, which is missing or NaN: {item!s:.60}"
             )
-        if not all(isinstance(option, metric.takes) for option in options):
+        # A reference comes from one column, so it isn't a dict even where the output is.
+        takes = object if side == "reference" and metric.takes is dict else metric.takes
+        if not all(isinstance(option, takes) for option in options):
             raise NlpkitError(
-                f"{name} can't score {side} {n}, {item!s:.60}. Mend it, or choose another --metric."
+                f"{name} can't score {side} {n}, {item!s:.60}. Fix it, or choose another --metric."
             )
         if (most := metric.most_characters) and (length := max(map(len, options))) > most:
             raise NlpkitError(

@@ -15,7 +15,7 @@ from nlpkit.core.task import Row
 from nlpkit.engine.data import outputs
 from nlpkit.engine.data.outputs import READ
 from nlpkit.engine.data.readers import Record, Rows
-from nlpkit.engine.data.spool import Spool
+from nlpkit.engine.data.row_store import RowStore
 from nlpkit.engine.files import user_path
 from nlpkit.engine.inference.journal import journal_for
 from nlpkit.engine.inference.model import Model
@@ -31,7 +31,7 @@ class Inputs:
     """A command's rows, read once and checked before any work. Their file may change afterwards."""
 
     def __init__(self, data: Rows) -> None:
-        self._entries = Spool(data.entries())
+        self._entries = RowStore(data.entries())
         self.cut: dict[int, int] = {}
         """For each row that wasn't read whole, by its number from 1, the characters read."""
 
@@ -55,19 +55,14 @@ class Inputs:
             yield outputs.with_results(record, own)
 
 
-def prediction_chunks(model: Model, rows: Iterable[Row]) -> Iterator[list[Record]]:
-    """Each row's results, as its record holds them."""
-    return ([outputs.results_of(*pair) for pair in own] for own in model.counted_chunks(rows))
-
-
 def predict_to_file(model: Model, inputs: Inputs, output: str | Path, track: Track) -> None:
     outputs.refuse_unfit(output, inputs.records(), len(inputs))
-    is_text = outputs.is_text_file(output)
+    is_text = outputs.checked_suffix(output) == ".txt"
     if is_text and model.results_per_input > 1:
         raise NlpkitError("A .txt file holds one result per input. For several, write .jsonl.")
 
     def compute(rows: Iterable[Row]) -> Iterator[list[Record]]:
-        for chunk in prediction_chunks(model, rows):
+        for chunk in model.result_chunks(rows):
             # A line has no room for the rest, which may be thousands of probabilities.
             yield (
                 [{k: r[k] for k in r.keys() & {"output", READ}} for r in chunk]
@@ -77,7 +72,7 @@ def predict_to_file(model: Model, inputs: Inputs, output: str | Path, track: Tra
 
     def write(chunks: Iterable[list[Record]]) -> None:
         results = chain.from_iterable(track(chunks, len(inputs)))
-        outputs.write_records(output, inputs.with_results(results))
+        outputs.write_records(output, inputs.with_results(results), model.output_kind)
 
     def to_bytes(results: list[Record]) -> bytes:
         return outputs.as_json(results).encode(errors="backslashreplace")

@@ -20,8 +20,8 @@ import usearch.index
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.engine.data.columns import ColumnChoice
-from nlpkit.engine.data.corpus import Corpus
 from nlpkit.engine.data.readers import Data, input_dataset
+from nlpkit.engine.data.row_store import RowStore
 from nlpkit.engine.files import LOCK, refuse_occupied, user_path, writing
 from nlpkit.engine.inference.index_files import (
     open_vectors,
@@ -99,7 +99,7 @@ class Index:
     ) -> int:
         """Add a file's rows, or a list of texts or dicts, all or none. Returns how many."""
         read = input_dataset(data, [TEXT], [], columns, **reading).entries()
-        entries = Corpus((text, row_to_json(row, n)) for n, ((text,), row) in enumerate(read, 1))
+        entries = RowStore((text, row_to_json(row, n)) for n, ((text,), row) in enumerate(read, 1))
         if not entries:
             raise NlpkitError("There are no rows to index.")
         with self._writing() as database:
@@ -116,7 +116,7 @@ class Index:
             save_vectors(vectors, self.path / _VECTORS)
         return len(entries)
 
-    def _write_rows(self, database: sqlite3.Connection, entries: Corpus, first: int) -> None:
+    def _write_rows(self, database: sqlite3.Connection, entries: Iterable[Any], first: int) -> None:
         """In short transactions, as each one keeps searches waiting."""
         with database:
             database.execute("CREATE TABLE IF NOT EXISTS about (json)")

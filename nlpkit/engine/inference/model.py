@@ -5,33 +5,27 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from heapq import nlargest
-from itertools import chain, starmap
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.core.registry import registry
-from nlpkit.core.task import (
-    Column,
-    EmbeddingTask,
-    PretrainingTask,
-    Row,
-    Task,
-    TaskState,
-)
+from nlpkit.core.task import Column, EmbeddingTask, PretrainingTask, Row, Task, TaskState
 from nlpkit.core.tokens import Array
+from nlpkit.engine.data.cells import cell_text
 from nlpkit.engine.data.columns import UNLABELLED, ColumnChoice
-from nlpkit.engine.data.outputs import READ
+from nlpkit.engine.data.formats.python_rows import plain
+from nlpkit.engine.data.outputs import N_BEST, READ, results_of
 from nlpkit.engine.data.readers import Data, Rows, checked_rows, input_dataset, labelled_rows
 from nlpkit.engine.evaluation.mistakes import find_mistakes
 from nlpkit.engine.evaluation.results import Evaluation
 from nlpkit.engine.evaluation.scoring import apply_metrics, metric_inputs, mismatch
-from nlpkit.engine.inference.read_ahead import tokenized_ahead
 from nlpkit.engine.models.loading import load_task
 from nlpkit.engine.settings import Choices, choose, make_metrics, pick
 
@@ -41,8 +35,8 @@ TEXT = Column("text", ("sentence", "query", "title", "content", "input", "文本
 
 # Inputs are sorted by length within a chunk, so a larger one wastes less and holds more.
 _CHUNK_ROWS, _GENERATED_CHUNK_ROWS, _CHUNK_CHARACTERS = 4096, 512, 1_000_000
-_CHUNK_VALUES = 250_000
-_MOST_KEPT, _MEASURED = 20, 16
+_CHUNK_PROBABILITIES = 250_000
+_LIKELIEST_KEPT, _MEASURED_AT_ONCE = 20, 16
 
 
 def load(model: str | Path, *, task: str | None = None, **settings: Any) -> "Model":
@@ -70,28 +64,33 @@ class Model:
         return outputs[0] if isinstance(inputs, str) else outputs
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[Any]:
-        """As `predict`, reading the inputs and giving the outputs a chunk at a time."""
-        return chain.from_iterable(self.predict_chunks(inputs))
+        """As `predict`, reading the inputs and giving the outputs a chunk at a time.
 
-    def predict_chunks(self, inputs: Iterable[Any]) -> Iterator[list[Any]]:
-        """An output that is a dict gains `characters_read` if its input was not read whole."""
+        An output that is a dict gains `characters_read` if its input was not read whole.
+        """
         self.task.require_predictions()
 
-        def marked(task: Task, rows: list[Row], outputs: list[Any]) -> list[Any]:
-            if not isinstance(outputs[0], dict):
+        def marked(rows: list[Row]) -> list[Any]:
+            if not isinstance((outputs := self._outputs(rows))[0], dict):
                 return outputs
-            pairs = zip(outputs, task.characters_read(rows), strict=True)
+            pairs = zip(outputs, self.task.characters_read(rows), strict=True)
             return [output if count is None else output | {READ: count} for output, count in pairs]
 
-        return starmap(marked, self._output_chunks(inputs))
+        return chain.from_iterable(map(marked, self._input_chunks(inputs)))
 
-    def counted_chunks(self, inputs: Iterable[Any]) -> Iterator[list[tuple[Any, int | None]]]:
-        """Each output, of any kind, with its input's `characters_read`."""
+    def result_chunks(self, inputs: Iterable[Any]) -> Iterator[list[dict[str, Any]]]:
+        """The fields that each input's record gains: "output", and whatever stands beside it."""
         self.task.require_predictions()
-        return (
-            list(zip(outputs, task.characters_read(rows), strict=True))
-            for task, rows, outputs in self._output_chunks(inputs)
-        )
+        for rows in self._input_chunks(inputs):
+            outputs = map(self._labelled, self._outputs(rows))
+            results = list(map(results_of, outputs, self.task.characters_read(rows)))
+            if self.results_per_input > 1:
+                results = [own | {N_BEST: len(own["output"])} for own in results]
+            yield results
+
+    @property
+    def output_kind(self) -> str:
+        return self.task.output_kind or self.task.columns[-1].kind or "label"
 
     @property
     def results_per_input(self) -> int:
@@ -111,7 +110,7 @@ class Model:
 
     def characters_read(self, inputs: Iterable[Any]) -> list[int | None]:
         """How many characters `predict` reads of each input, or None where it reads them all."""
-        chunks = _chunks(inputs, self.task.input_columns, _CHUNK_ROWS, self.task.columns[-1:])
+        chunks = self._input_chunks(inputs)
         return [count for chunk in chunks for count in self.task.characters_read(chunk)]
 
     def characters_embedded(
@@ -129,11 +128,11 @@ class Model:
         return np.concatenate([none, *self.embed_chunks(texts, role)])
 
     def embed_chunks(self, texts: Iterable[Any], role: str | None = None) -> Iterator[Array]:
-        def vectors(task: Any, rows: list[Row]) -> Any:
-            return task.embed([text for (text,) in rows], self._batch_size, role)
+        def vectors(rows: list[Row]) -> Array:
+            return self.embedder.embed([text for (text,) in rows], self._batch_size, role)
 
-        for task, chunk in tokenized_ahead(_chunks(texts, [TEXT], _CHUNK_ROWS), self.embedder):
-            yield np.asarray(self._shared(chunk, partial(vectors, task)), np.float32)
+        for chunk in _chunks(texts, [TEXT], _CHUNK_ROWS):
+            yield np.asarray(self._shared(chunk, vectors), np.float32)
 
     @property
     def dimension(self) -> int:
@@ -158,7 +157,10 @@ class Model:
         names = self.choices.model.metric
         if isinstance(self.task, EmbeddingTask):
             names = list(self.task.metrics_for(references, names))
-        return make_metrics({**self.choices.values, "metric": list(names)})
+        metrics = make_metrics({**self.choices.values, "metric": names})
+        for metric in metrics.values():
+            metric.output_kind = self.output_kind
+        return metrics
 
     def mistakes(self, evaluation: Evaluation) -> dict[str, Any]:
         """Their count, and the worst by the first metric. A task with no outputs has none."""
@@ -168,12 +170,13 @@ class Model:
         )
 
     def count_questions(self, rows: list[Row]) -> int:
-        if isinstance(self.task, PretrainingTask):
+        if self.task.self_supervised:
             return len(self.task.expand(rows, self.task.settings))
         return len(self.questions(rows)[0])
 
     def questions(self, rows: list[Row]) -> tuple[list[Row], list[Any]]:
         inputs, references = self.task.questions(self.task.expand(rows, self.task.settings))
+        references = plain(references)
         if len(inputs[0]) != len(self.task.input_columns):
             raise NlpkitError(
                 f"The model reads {len(self.task.input_columns)} texts a row, and the data to "
@@ -194,15 +197,15 @@ class Model:
     ) -> Evaluation:
         """Scores that mean nothing are refused if `strict`. A run says so once, and goes on."""
         task = self.task
-        if isinstance(task, PretrainingTask):
-            return self._measure(task, rows)
+        if task.self_supervised:
+            return self._measure(cast(PretrainingTask, task), rows)
         inputs, references = self.questions(rows)
         metrics = self.metrics_for(references)
         outputs = None
         if isinstance(task, EmbeddingTask):
             outputs = task.retrieve(inputs, references, self.embed, calibrate)
         if outputs is None:
-            chunks = (own for _, _, own in self._output_chunks(inputs))
+            chunks = map(self._outputs, self._input_chunks(inputs))
             outputs = [self._scored_part(output, metrics) for own in chunks for output in own]
             outputs = task.calibrate(outputs, references) if calibrate else outputs
             counts = self.characters_read(inputs)
@@ -220,26 +223,38 @@ class Model:
             with suppress(NlpkitError):  # a copy of a long input may be more than a metric takes
                 baseline = apply_metrics(metrics, trivial, references)[0]
         examples = [
-            {"input": " | ".join(map(_shown, row)), "output": a, "reference": b}
+            {"input": " | ".join(cell_text(v, " ") for v in row), "output": a, "reference": b}
             for row, a, b in zip(inputs, outputs, references, strict=True)
         ]
         cut = sum(count is not None for count in counts)
-        return Evaluation(len(inputs), scores, baseline, task.baseline_name, merit, examples, cut)
+        return Evaluation(
+            len(inputs),
+            scores,
+            baseline,
+            task.baseline_name,
+            merit,
+            examples,
+            cut,
+            self.output_kind,
+        )
+
+    def _labelled(self, output: Any) -> Any:
+        """A dict may hold its value under the reference column's name. The engine reads "label"."""
+        name = self.task.columns[-1].name
+        if isinstance(output, dict) and name in output and "label" not in output:
+            return {"label" if key == name else key: value for key, value in output.items()}
+        return output
 
     def _scored_part(self, output: Any, metrics: dict[str, Metric]) -> Any:
-        """Every row's output is kept, so of many classes' values only the highest are."""
-        output = self.task.best_output(output)
-        if not isinstance(output, dict) or len(self.task.facts.get("labels") or [0]) <= _MOST_KEPT:
-            return output
-        read = {metric.reads for metric in metrics.values()}
-        return {
-            field: {
-                label: value[label] for label in nlargest(_MOST_KEPT, value, key=value.__getitem__)
-            }
-            if isinstance(value, dict) and field not in read
-            else value
-            for field, value in output.items()
-        }
+        """An evaluation holds every row's output, so it keeps only the likeliest of many labels."""
+        output, read = self.task.best_output(output), {own.reads for own in metrics.values()}
+        if not isinstance(output, dict):
+            return plain(output)
+        for field in (output.keys() & {"probabilities", "logits"}) - read:
+            if isinstance(values := output[field], dict) and len(values) > _LIKELIEST_KEPT:
+                kept = nlargest(_LIKELIEST_KEPT, values, key=values.__getitem__)
+                output = output | {field: {label: values[label] for label in kept}}
+        return plain(output | self._labelled(output))
 
     def _measure(self, task: PretrainingTask, documents: list[Row]) -> Evaluation:
         """Held-out losses and accuracies, with the same random choices every time."""
@@ -250,7 +265,8 @@ class Model:
             raise NlpkitError("The held-out documents are too short to be measured.")
         mine = sorted(examples[ops.rank :: ops.world], key=lambda example: example.tokens)
         with ops.inference():
-            parts = [task.measure(mine[n : n + _MEASURED]) for n in range(0, len(mine), _MEASURED)]
+            starts = range(0, len(mine), _MEASURED_AT_ONCE)
+            parts = [task.measure(mine[n : n + _MEASURED_AT_ONCE]) for n in starts]
         totals: dict[str, Array] = defaultdict(lambda: np.zeros(2))
         for part in chain.from_iterable(ops.exchange(parts)):
             for name, sum_and_count in part.items():
@@ -258,20 +274,17 @@ class Model:
         scores = task.summarise({name: float(t / n) for name, (t, n) in totals.items() if n})
         return Evaluation(len(examples), scores, {}, task.baseline_name, -scores["loss"])
 
-    def _output_chunks(self, inputs: Iterable[Any]) -> Iterator[tuple[Task, list[Row], list[Any]]]:
-        """Each chunk's rows and outputs, with a view of the task that has them tokenized."""
+    def _input_chunks(self, inputs: Iterable[Any]) -> Iterator[list[Row]]:
+        task = self.task
+        size = (
+            _GENERATED_CHUNK_ROWS if task.predicts_tokens() else _CHUNK_ROWS
+        ) * task.backend.world
+        if labels := task.facts.get("labels"):  # an output may have a probability for each
+            size = min(size, _CHUNK_PROBABILITIES // len(labels) or 1)
+        return _chunks(inputs, task.input_columns, size, task.columns[-1:])
 
-        def outputs(task: Task, rows: list[Row]) -> list[Any]:
-            return task.predict(rows, self._batch_size)
-
-        size = _GENERATED_CHUNK_ROWS if self.task.predicts_tokens() else _CHUNK_ROWS
-        size = min(
-            size * self.task.backend.world,
-            _CHUNK_VALUES // len(self.task.facts.get("labels") or [0]) or 1,
-        )
-        chunks = _chunks(inputs, self.task.input_columns, size, self.task.columns[-1:])
-        for task, chunk in tokenized_ahead(chunks, self.task):
-            yield task, chunk, self._shared(chunk, partial(outputs, task))
+    def _outputs(self, rows: list[Row]) -> list[Any]:
+        return list(self._shared(rows, lambda mine: self.task.predict(mine, self._batch_size)))
 
     def _shared(self, rows: list[Row], compute: Callable[[list[Row]], Any]) -> Any:
         """Each process computes its share, and all get every result, in order."""
@@ -298,17 +311,13 @@ class Model:
             logger.warning("Out of memory: predict_batch_size is now %d.", self._batch_size)
 
 
-def _shown(cell: str | tuple[str, ...]) -> str:
-    return cell if isinstance(cell, str) else " ".join(cell)
-
-
 def _chunks(
     inputs: Any, columns: Sequence[Column], size: int, others: Sequence[Column] = ()
 ) -> Iterator[list[Row]]:
     chunk, characters = [], 0
     for row in checked_rows(inputs, columns, others):
         chunk.append(row)
-        characters += sum(len("".join(cell)) for cell in row)
+        characters += sum(len(cell_text(value)) for value in row)
         if len(chunk) == size or characters > _CHUNK_CHARACTERS:
             yield chunk
             chunk, characters = [], 0

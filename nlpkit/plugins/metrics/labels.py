@@ -1,4 +1,4 @@
-"""Metrics for labels, and for entities given as spans or as tags."""
+"""Metrics for a label, for sets of labels, and for entities given as spans or as tags."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from nlpkit.core.metric import Metric
 from nlpkit.helpers.labels import are_tags, comparable, label_text, tags_of
-from nlpkit.helpers.tags import groups
+from nlpkit.helpers.tags import TAG, groups
 
 
 class LabelMetric(Metric):
@@ -19,11 +19,13 @@ class LabelMetric(Metric):
         if isinstance(example := next(iter(wanted)), bool):
             return None
         if isinstance(example, frozenset):
+            # A set holds labels, or entities as (start, end, label).
             predicted, wanted = (
-                {s[2] for row in side for s in row} for side in (predicted, wanted)
+                {item if isinstance(item, str) else item[2] for row in side for item in row}
+                for side in (predicted, wanted)
             )
-            possible = {label for tag in known for _, _, label in groups([tag])}
-            predicted = predicted or possible
+            possible |= {label for tag in known for _, _, label in groups([tag])}
+            predicted = predicted or {label for label in possible if not TAG.fullmatch(label)}
         if not predicted or not wanted or wanted & (predicted | possible):
             return None
         return (
@@ -35,7 +37,7 @@ class LabelMetric(Metric):
 class Accuracy(LabelMetric):
     def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
         predicted, wanted = comparable(predictions, references)
-        if are_tags(predictions) or are_tags(references):
+        if self.output_kind != "labels" and (are_tags(predictions) or are_tags(references)):
             sides = (predictions, references)
             predicted, wanted = ([tag for row in side for tag in tags_of(row)] for side in sides)
         return {"accuracy": fmean(p == w for p, w in zip(predicted, wanted, strict=True))}

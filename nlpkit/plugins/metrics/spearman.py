@@ -16,7 +16,8 @@ class Spearman(Metric):
 
     def predicted_field(self, predictions: Sequence[Mapping[str, Any]]) -> str:
         """A classifier's score is its confidence, so its labels are ranked instead."""
-        if any(len(own.get("probabilities") or ()) > 1 for own in predictions):
+        has_classes = any(len(own.get("probabilities") or ()) > 1 for own in predictions)
+        if has_classes or self.output_kind == "number":
             return "label"
         pairs: list[Any] = [(own.get("score"), own.get("label")) for own in predictions]
         if all(is_number(score) and is_number(label) for score, label in pairs):

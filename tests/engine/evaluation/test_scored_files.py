@@ -33,13 +33,15 @@ ratings = st.builds(
 matches = st.sampled_from([0.1, 0.10001, 0.10002, 0.8]).map(
     lambda own: {"label": "similar" if own > 0.5 else "dissimilar", "score": own}
 )
+label_sets = st.lists(st.sampled_from(["体育", "a,b", "=财经"]), max_size=2, unique=True)
 KINDS = {
-    "texts": ("cer", texts, texts.map("好".__add__)),
-    "two texts": ("cer", st.lists(texts, min_size=2, max_size=2), texts.map("好".__add__)),
-    "spans": ("f1", spans, spans),
-    "labels": ("accuracy", ratings, stars),
-    "stars": ("spearman", ratings, stars),
-    "cosines": ("spearman", matches, stars),
+    "texts": ("cer", "text", texts, texts.map("好".__add__)),
+    "two texts": ("cer", "text", st.lists(texts, min_size=2, max_size=2), texts.map("好".__add__)),
+    "spans": ("f1", "spans", spans, spans),
+    "labels": ("accuracy", "label", ratings, stars),
+    "stars": ("spearman", "label", ratings, stars),
+    "cosines": ("spearman", "label", matches, stars),
+    "label sets": ("f1", "labels", label_sets, label_sets),
 }
 
 
@@ -56,10 +58,11 @@ def scored(metric, predictions, references, *flags):
     return done.stderr if done.exit_code else json.loads(done.stdout)["metrics"]
 
 
-def predicted(run, folder, name, inputs, outputs, *flags):
+def predicted(run, folder, name, inputs, outputs, *flags, kind="text"):
     """The file that predict writes for a model that gives these outputs. None is stdout."""
     model = nlpkit.load(run, precision="fp32", **dict(flags))
     model.task.predict = lambda rows, batch_size: outputs
+    model.task.output_kind = kind
     source = save(folder / "in.jsonl", ({"text": text} for text in inputs))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("nlpkit.engine.inference.model.load", lambda *_, **__: model)
@@ -75,7 +78,7 @@ def predicted(run, folder, name, inputs, outputs, *flags):
 @settings(max_examples=8)
 @given(data=st.data())
 def test_every_format_scores_the_same_or_is_refused(kind, copiers, tmp_path_factory, data):
-    metric, *sides = KINDS[kind]
+    metric, shape, *sides = KINDS[kind]
     rows = data.draw(st.lists(st.tuples(texts.map("问".__add__), *sides), min_size=2, max_size=4))
     inputs, outputs, wanted = map(list, zip(*rows, strict=True))
     flags = [("decoder", "beam"), ("n", 2)] * (kind == "two texts")
@@ -86,7 +89,7 @@ def test_every_format_scores_the_same_or_is_refused(kind, copiers, tmp_path_fact
     folder = tmp_path_factory.mktemp("scored")
     references = save(folder / "references.jsonl", ({"target": own} for own in wanted))
     for name in [*RECORDS, "o.txt", None]:
-        path = predicted(copiers["unilm-sms"], folder, name, inputs, outputs, *flags)
+        path = predicted(copiers["unilm-sms"], folder, name, inputs, outputs, *flags, kind=shape)
         found = scored(metric, path, references) if path else "refused"
         if name in RECORDS or not isinstance(found, str):
             assert found == pytest.approx(expected), name

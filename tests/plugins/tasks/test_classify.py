@@ -176,6 +176,7 @@ def test_a_list_of_labels_is_named_as_multi_label(tiny_bert):
     "labels",
     [
         ["very good", "good", "bad", "very bad"],
+        ["手机/好评", "手机/差评", "电脑/好评", "电脑/差评"],
         ["体育/足球", "体育/篮球", "科技/手机", "N/A"],
         ["1.0", "2.0", "-1"],
         ["1.1", "1.2", "other"],

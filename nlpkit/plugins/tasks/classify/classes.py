@@ -5,7 +5,8 @@ from collections import Counter
 
 from nlpkit.core.errors import NlpkitError
 
-_PUNCTUATION = re.compile(r"[,，;；|、/+&#\[\]'\"]")
+_LIST_MARKS = re.compile(r"[,，;；|、\[\]'\"]")
+_NAME_MARKS = re.compile(r"\s*[/+&#\s]\s*")
 _FRACTION = re.compile(r"[-+]?\d*\.\d*[1-9]\d*|[-+]?\d+,[1-9]")
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
 _WAY_OUT = "If each different label really is one class, add --set labels_are_classes=true."
@@ -38,14 +39,14 @@ def wrong_column(counts: Counter[str]) -> str:
 def _combination(labels: list[str]) -> str | None:
     """A label whose parts all occur in other labels too.
 
-    Names of classes share words, as "very good" and "very bad" do. So parts with only spaces
-    between them must each be a whole label.
+    Names of classes share words, as "very good" and "very bad" or "phone/good" and "phone/bad" do.
+    So parts with only spaces or such marks between them must each be a whole label.
     """
-    parts = {label: set(map(str.strip, _PUNCTUATION.split(label))) - {""} for label in labels}
+    parts = {label: set(map(str.strip, _LIST_MARKS.split(label))) - {""} for label in labels}
     uses = Counter(part for own in parts.values() for part in own)
     for label, own in parts.items():
         if len(own) > 1 and all(uses[part] > 1 for part in own):
             return label
-        if len(words := label.split()) > 1 and all(word in parts for word in words):
+        if len(words := _NAME_MARKS.split(label)) > 1 and all(word in parts for word in words):
             return label
     return None

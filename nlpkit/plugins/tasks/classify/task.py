@@ -26,7 +26,8 @@ from nlpkit.plugins.tasks.published_heads import exported_head, published_head
 from nlpkit.plugins.tasks.windows import WindowedTask, Windows, WindowSettings, count_tokens
 
 _POOL_ACTIVATIONS = {"electra": "gelu", "distilbert": "relu"}
-_FIRST_OF_A_PAIR = ("text_a", "sentence1", "premise", "query", "question", "question1")
+_FIRST_OF_A_PAIR = ("text_a", "sentence1", "premise", "query", "question", "question1", "q1")
+_SECOND_OF_A_PAIR = ("sentence2", "question2", "q2", "hypothesis", "passage", "document")
 
 
 class ClassifySettings(WindowSettings):
@@ -45,11 +46,7 @@ class Classify(WindowedTask):
     Settings = ClassifySettings
     columns = (
         Column("text", (*_FIRST_OF_A_PAIR, "sentence", "content", "review", "title", "文本")),
-        Column(
-            "text_b",
-            ("sentence2", "question2", "hypothesis", "passage", "document", "title", "sentence"),
-            optional=True,
-        ),
+        Column("text_b", (*_SECOND_OF_A_PAIR, "title", "sentence"), optional=True),
         Column("label", ("category", "class", "target", "标签", "类别"), kind="label"),
     )
     metrics: tuple[str, ...] = ("accuracy", "f1")

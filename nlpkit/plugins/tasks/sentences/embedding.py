@@ -57,7 +57,7 @@ class Embedder(WindowedTask, EmbeddingTask):
         self.dimension = min(facts.get("truncate_dim") or self.width, self.width)
 
     def export(self, peer: str) -> Export:
-        checkpoint = self.backbone.export("", paddle=peer == "paddlenlp")
+        checkpoint = self.backbone.export("", peer)
         facts = self.facts | {"max_length": self.max_length}
         return Export(checkpoint, recipe_files(facts, self.backbone.width))
 

@@ -32,7 +32,7 @@ from nlpkit.plugins.tasks.windows import Windows, count_tokens
 
 logger = logging.getLogger(__name__)
 
-_ANSWERS = ("answer", "passage", "document", "response", "答案")
+_ANSWERS = ("answer", "passage", "document", "response", "答案", "pos")
 _RETRIEVAL_METRICS = ("recall@1",)
 
 
@@ -71,7 +71,7 @@ class SentenceTransformer(Embedder):
         ),
         Column(
             "label",
-            ("score", "similarity", "is_duplicate", "negative", "标签"),
+            ("score", "similarity", "is_duplicate", "negative", "neg", "标签"),
             optional=True,
             takes=(str, int, bool, float),
         ),

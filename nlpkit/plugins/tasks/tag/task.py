@@ -33,7 +33,7 @@ _CUTS_KEY = "nlpkit_cuts"
 class Tag(EncodingTask):
     columns = (
         Column("text", ("tokens", "words", "text_a", "sentence", "文本"), takes=(str, int, list)),
-        Column("tags", ("labels", "label", "ner_tags", "标签"), takes=(str, list)),
+        Column("tags", ("labels", "label", "ner_tags", "标签"), kind="texts"),
     )
     metrics = ("f1",)
     output_kind = "spans"

@@ -1,3 +1,0 @@
-from nlpkit.engine.data.row_store import RowStore
-
-Corpus = RowStore
