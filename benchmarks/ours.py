@@ -32,7 +32,7 @@ def turns(case, model, compute):
 
 
 def embed(case):
-    return turns(case, model := load(case), model.embed)
+    return turns(case, model := load(case, long_texts="cut"), model.embed)
 
 
 def predict(case):
@@ -51,6 +51,7 @@ def generate(case):
 
 
 def training_task(case, backend, layers=None):
+    """Unless the case asks for nlpkit's defaults, the task does exactly the peer's work."""
     defaults, name = case.get("defaults"), case["task"]
     recipe = TrainingSettings(
         backbone=case["model"],
@@ -63,7 +64,7 @@ def training_task(case, backend, layers=None):
     settings = (
         registry().task_defaults(name)
         if defaults
-        else {"copy": False, "max_length": 256 + 256 * (name != "pegasus")}
+        else {"copy": False, "long_texts": "cut", "max_length": 256 + 256 * (name != "pegasus")}
     )
     rows = [row for batch in case["rows"] for row in batch]
     return prepare_task(choose(name, settings), recipe, backend, rows)[0], recipe

@@ -188,8 +188,8 @@ def restore(arguments, scratch):
     if not arguments.sms_run:
         return print("\nRestoring needs a trained model: --sms-run RUN")
     texts = distinct("sms/dev.csv", "unilm-sms", 1000)[500:756]
-    model = nlpkit.load(arguments.sms_run)
-    # The recipe has no copy head to run these weights with, so it is fed our outputs.
+    model = nlpkit.load(arguments.sms_run, keep_contacts=False)
+    # The recipe has no copy head to run these weights with, so it is fed our unfiltered outputs.
     few = sorted(texts, key=len)[32::64]
     pairs = list(zip(*map(model.task.tokenizer.encode, (few, model.predict(few))), strict=True))
     case = {"model": arguments.sms_run, "texts": texts}
@@ -249,7 +249,7 @@ def train(arguments, scratch):
         peer = "sentence-transformers" if task == "sentence-transformer" else "transformers"
         contenders = {"nlpkit": ("ours.train", {}), peer: ("peers.torch_train", {})}
         if task in ("unilm-sms", "ernie-gen"):
-            contenders["nlpkit, lossless and copying"] = "ours.train", {"defaults": True}
+            contenders["nlpkit, with its defaults"] = "ours.train", {"defaults": True}
         yield (
             f"Train {task} on {TRAINING[task][1]}, in examples",
             Work(case, contenders, operations),

@@ -36,7 +36,7 @@ class FrameworkSettings(Settings):
 
 
 class FrameworkBackend(Backend):
-    """It holds an attention strategy and, on an x86 CPU, nlpkit's kernels.
+    """A backend that holds an attention strategy and, on an x86 CPU, nlpkit's kernels.
 
     The kernels take over attention, linear layers and norms whenever no gradient is recorded.
     """

@@ -83,12 +83,8 @@ class PaddedAttention(Attention):
         slots, sees = cache.admit(tokens, padded, packed)
         stripes = np.arange(len(slots) * heads.count).reshape(len(slots), heads.count, 1)
         cells = self._ops.tensor((stripes * sees.shape[2] + slots[:, None, :]).ravel())
-        mask = self._biased(
-            self._mask(sees, heads, padded.shape[1]),
-            heads,
-            tokens.positions[padded],
-            cache.positions,
-        )
+        mask = self._mask(sees, heads, padded.shape[1])
+        mask = self._biased(mask, heads, tokens.positions[padded], cache.positions)
         return Group(self._padding(padded, packed, heads.count, 3), heads.scale, mask, cache, cells)
 
     def _mask(self, sees: Array, heads: Heads, queries: int) -> Tensor | None:
