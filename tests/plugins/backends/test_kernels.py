@@ -224,7 +224,7 @@ recipe = TrainingSettings(max_steps=2, batch_size=1)
 list(Trainer(task, task.encode([("你好", "你好学习")]), recipe))
 report("train")
 kind = type(task.backend)
-with patch.object(kind, "_has_gpu"), patch.object(kind.framework, "set_device", create=True):
+with patch.object(kind, "_has_gpu"), patch.object(sys.modules[name], "set_device", create=True):
     ops = kind("gpu", "fp32")
 with ops.inference():
     ops.cache(1)
