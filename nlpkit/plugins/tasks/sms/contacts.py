@@ -128,6 +128,8 @@ def _changed_characters(source: str, parts: list[str]) -> Iterator[int]:
             is_allowed = new == plain[n]
         elif unicodedata.category(old) in ("Nd", "No"):
             is_allowed = new == (_value(old) or old) or (n in in_words and new.islower())
+        elif len(new) == 1 and old.isnumeric() and new.isnumeric() and not new.isdigit():
+            is_allowed = unicodedata.numeric(old) == unicodedata.numeric(new)  # 壹 may become 一
         elif old.isalpha() and new and not new.isalnum():
             is_allowed = n in dots
         else:
