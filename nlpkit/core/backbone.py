@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,6 +20,8 @@ ABILITIES = {
 }
 """What each family can do for a task."""
 
+Weights = dict[str, Array]
+
 _TASK_HEAD = re.compile(r"For(\w+Classification|QuestionAnswering|MultipleChoice)$")
 
 
@@ -28,7 +30,7 @@ class Checkpoint:
     """The contents of a model's config.json, and its weights under their stored names."""
 
     config: dict[str, Any]
-    weights: dict[str, Array]
+    weights: Weights
     transposed: bool = False
     """Whether linear weights are stored as [in, out], and not as [out, in]."""
 
@@ -120,13 +122,7 @@ class Backbone(ABC):
     def checkpoint(self) -> Checkpoint:
         """The current weights, in a form that the constructor reads."""
 
-    def export(
-        self,
-        head: str,
-        peer: str = "",
-        task_weights: Mapping[str, Array] | None = None,
-        paddle: bool = False,
-    ) -> Checkpoint:
+    def export(self, head: str, peer: str, task_weights: Weights | None = None) -> Checkpoint:
         """The model as the library `peer` stores it. `head` is "", "lm", "classify" or "tag"."""
         raise NlpkitError("This backbone can't be exported.")
 

@@ -126,9 +126,10 @@ class Bart(EncoderDecoder):
         name = self.config.model_type
         if head != "lm":
             raise NlpkitError(f"Outside nlpkit, {name}'s encoder doesn't run without its decoder.")
+        untied = ("decoder.words.weight", "head.output.weight")
         return f"{name}." if peer == "paddlenlp" else "model.", {
             "architectures": [f"{name.title()}ForConditionalGeneration"],
-            "tie_word_embeddings": self.is_tied,
+            "tie_word_embeddings": self.table.keys().isdisjoint(untied),
         }
 
     def exported_weights(self, head: str, transposed: bool) -> dict[str, Array]:

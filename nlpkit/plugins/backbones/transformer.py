@@ -6,7 +6,7 @@ docs/plugins/architecture.md shows how to extend it.
 import re
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from nlpkit.core.backbone import Backbone, Changes, Checkpoint, carry_over
+from nlpkit.core.backbone import Backbone, Changes, Checkpoint, Weights, carry_over
 from nlpkit.core.backend import Backend, Cache, Heads, Tensor
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.settings import describe
@@ -163,7 +163,7 @@ class Transformer(Backbone):
     def embed(self, tokens: Tokens, side: str) -> Tensor:
         """The first layer's input, [tokens, width]."""
 
-    def optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
+    def optional_weights(self, find: Find, rng: np.random.Generator) -> Weights:
         """Values for the weights that a checkpoint may lack, or keep in another shape."""
         return {}
 
@@ -184,7 +184,7 @@ class Transformer(Backbone):
             setattr(config, key, changes.dropout)
         return config
 
-    def _find(self, stored: dict[str, Array], name: str) -> Array | None:
+    def _find(self, stored: Weights, name: str) -> Array | None:
         spellings = (renamed(name, renames) for renames in ((), *self.other_names))
         return next((stored[spelling] for spelling in spellings if spelling in stored), None)
 
@@ -193,7 +193,7 @@ class Transformer(Backbone):
         own, shared = find(name), find(words)
         return own is not None and (shared is None or not np.array_equal(own, shared))
 
-    def _move_vocabulary(self, weights: dict[str, Array], origins: Sequence[Sequence[int]]) -> None:
+    def _move_vocabulary(self, weights: Weights, origins: Sequence[Sequence[int]]) -> None:
         for name in weights.keys() & _VOCABULARY_WEIGHTS:
             weights[name] = carry_over(weights[name], origins)
         self.config.vocab_size = len(origins)
@@ -205,7 +205,7 @@ class Transformer(Backbone):
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(self.config.model_dump(exclude_none=True), self._stored_weights(False))
 
-    def _stored_weights(self, transposed: bool) -> dict[str, Array]:
+    def _stored_weights(self, transposed: bool) -> Weights:
         weights = {name: self.backend.numpy(self.weights[name]) for name in self.table}
         return self.table.write(weights, transposed or self.stores_transposed)
 
@@ -213,18 +213,11 @@ class Transformer(Backbone):
         """What the peer puts before the names of the body's weights, and keys for its config."""
         raise NlpkitError("This backbone can't be exported.")
 
-    def exported_weights(self, head: str, transposed: bool) -> dict[str, Array]:
+    def exported_weights(self, head: str, transposed: bool) -> Weights:
         weights = self._stored_weights(transposed).items()
         return {k: v for k, v in weights if head == "lm" or not k.startswith(self.head_prefixes)}
 
-    def export(
-        self,
-        head: str,
-        peer: str = "",
-        task_weights: Mapping[str, Array] | None = None,
-        paddle: bool = False,
-    ) -> Checkpoint:
-        peer = "paddlenlp" if paddle else peer
+    def export(self, head: str, peer: str, task_weights: Weights | None = None) -> Checkpoint:
         body, changed = self.exported_as(head, peer)
         to_paddlenlp = peer == "paddlenlp"
         stored = self.exported_weights(head, to_paddlenlp)
@@ -385,11 +378,7 @@ class EncoderDecoder(Transformer):
             table.lookup("head.output", "lm_head", *shape)
         return table
 
-    @property
-    def is_tied(self) -> bool:
-        return self.table.keys().isdisjoint({"decoder.words.weight", "head.output.weight"})
-
-    def exported_weights(self, head: str, transposed: bool) -> dict[str, Array]:
+    def exported_weights(self, head: str, transposed: bool) -> Weights:
         """The peers look for the word embeddings under each of their names."""
         weights = super().exported_weights(head, transposed)
         words = weights[self.table["words.weight"].names[0]]

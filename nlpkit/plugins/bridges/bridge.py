@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nlpkit.core.backbone import Backbone, Changes, Checkpoint, carry_over
+from nlpkit.core.backbone import Backbone, Changes, Checkpoint, Weights, carry_over
 from nlpkit.core.backend import Backend, Cache, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import UNSEEN, Array, Tokens, grid
@@ -99,7 +99,7 @@ class Bridge(Backbone):
     @abstractmethod
     def _states(self, tokens: Tokens) -> Tensor: ...
 
-    def export(self, *args: Any, **kwargs: Any) -> Checkpoint:
+    def export(self, head: str, peer: str, task_weights: Weights | None = None) -> Checkpoint:
         raise NlpkitError(
             "A bridged model can't be exported. Use it with nlpkit.load, or serve it."
         )

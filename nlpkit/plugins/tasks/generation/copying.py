@@ -1,8 +1,9 @@
-"""A pointer over the source (Merity et al., 2017), steered by the alignment so far.
+"""A pointer over the source (Merity et al., 2017), and the loss and scores with or without it.
 
-It attends twice. First it reads: the source state that it finds joins the predicting state, so
-that the vocabulary head knows which token it is rewriting. Then it points: weight on a source
-token is the chance of copying it, and weight on the start token is the chance of generating.
+The alignment so far steers the pointer, which attends twice. First it reads: the source state that
+it finds joins the predicting state, so that the vocabulary head knows which token it is rewriting.
+Then it points: weight on a source token is the chance of copying it, and weight on the start token
+is the chance of generating.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nlpkit.core.backbone import Backbone
 from nlpkit.core.backend import Backend, Tensor
 from nlpkit.core.task import Task
 from nlpkit.core.tokens import Array, grid
@@ -18,6 +20,7 @@ from nlpkit.plugins.tasks.generation.alignment import AHEAD, BEHIND, LONGEST_RUN
 _FIRST_OFFSET_CLASS = LONGEST_RUN + 1
 _START_CLASS = _FIRST_OFFSET_CLASS + BEHIND + AHEAD + 1
 _CLASSES = _START_CLASS + 1
+_TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -104,3 +107,43 @@ def _prior(start_score: float) -> Array:
     prior[cursor : cursor + 4] = 4, 2, 1, 0.5
     prior[_START_CLASS] = start_score
     return prior
+
+
+def token_losses(
+    backbone: Backbone,
+    states: Tensor,
+    labels: Array,
+    smoothing: float,
+    pointing: Pointing | None = None,
+) -> Tensor:
+    """One loss per label."""
+    ops = backbone.backend
+    logits, uniform = backbone.logits(states), 0
+    if smoothing:
+        losses, uniform = ops.label_and_uniform_losses(logits, labels)
+    else:
+        losses = ops.cross_entropy(logits, labels)
+    if pointing is not None:
+        is_label = (pointing.sources == labels[:, None]).astype(np.float32)
+        copied = ops.sum(pointing.weights * ops.tensor(is_label))
+        generated = _generating(backbone, pointing.weights).reshape([-1]) * ops.exp(-losses)
+        losses = -ops.log(copied + generated + _TINY)
+    return losses * (1 - smoothing) + uniform * smoothing
+
+
+def mixed_scores(backbone: Backbone, pointing: Pointing) -> Tensor:
+    """Log-probabilities of generating or copying each token."""
+    ops, sources = backbone.backend, pointing.sources
+    generated = ops.softmax(ops.float32(backbone.logits(pointing.states)))
+    generated = generated * _generating(backbone, pointing.weights)
+    count, vocabulary = generated.shape
+    rows, columns = np.nonzero(sources >= 0)
+    copied = ops.take(pointing.weights.reshape([-1, 1]), rows * sources.shape[1] + columns)
+    cells = rows * vocabulary + sources[rows, columns]
+    mixed = ops.put(generated.reshape([-1, 1]), cells, copied, add=True)
+    return ops.log(mixed.reshape([count, vocabulary]) + _TINY)
+
+
+def _generating(backbone: Backbone, weights: Tensor) -> Tensor:
+    count, longest = weights.shape
+    return backbone.backend.take(weights.reshape([-1, 1]), np.arange(count) * longest)

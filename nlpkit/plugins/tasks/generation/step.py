@@ -10,8 +10,7 @@ from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Step
 from nlpkit.core.tokens import Array, grid
 from nlpkit.plugins.tasks.generation.alignment import Alignment
-from nlpkit.plugins.tasks.generation.copying import Pointer, Sources
-from nlpkit.plugins.tasks.generation.head import mixed_scores
+from nlpkit.plugins.tasks.generation.copying import Pointer, Sources, mixed_scores
 from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, last_tokens
 
 _SHARE_IDLE_BEFORE_DROP = 0.3

@@ -20,8 +20,7 @@ from nlpkit.core.tokens import grid
 from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
 from nlpkit.plugins.tasks.batching import batches
 from nlpkit.plugins.tasks.generation.alignment import Alignment, padded
-from nlpkit.plugins.tasks.generation.copying import Pointer, Sources
-from nlpkit.plugins.tasks.generation.head import token_losses
+from nlpkit.plugins.tasks.generation.copying import Pointer, Sources, token_losses
 from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, PrefixLayout
 from nlpkit.plugins.tasks.generation.published import (
     GENERATION_KEYS,
@@ -130,10 +129,9 @@ class GeneratingTask(Task):
 
     def target_room(self, source_length: int) -> int:
         """The most tokens that fit in a target beside such a source, without its end token."""
-        room = (
-            self._source_room - source_length if self.layout.shares_positions else self._positions
-        )
-        return room - self._target_frame
+        if self.layout.shares_positions:
+            return self._source_room - source_length - self._target_frame
+        return self._positions - self._target_frame
 
     @property
     def longest_output(self) -> int:
@@ -407,7 +405,7 @@ def joined(cell: str | tuple[str, ...]) -> str:
 
 
 def _are_words(before: str, after: str) -> bool:
-    """Whether two tokens of a Chinese text are words that a space parts, and not letters of one."""
+    """Whether two tokens of a Chinese text are separate words, and not letters of one word."""
     edges = before[-1:] + after[0]
     are_whole = bool(before) and len(before + after) > 2
     return are_whole and edges.isalnum() and not _UNSPACED.search(edges)

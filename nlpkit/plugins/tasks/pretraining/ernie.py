@@ -15,10 +15,9 @@ from nlpkit.core.task import Example, Row
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask
-from nlpkit.plugins.tasks.pretraining.base import PassageTask
 from nlpkit.plugins.tasks.pretraining.masking import Masker
 from nlpkit.plugins.tasks.pretraining.objectives import OBJECTIVES, Passage, Question
-from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, passages
+from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, PassageTask, passages
 from nlpkit.plugins.tasks.sentences.pooling import pool
 
 _HELD_OUT_EVERY = 10

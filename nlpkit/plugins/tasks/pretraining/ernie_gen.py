@@ -13,11 +13,10 @@ from nlpkit.core.task import Example, Row
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array, Tokens, grid
 from nlpkit.plugins.tasks.ernie_gen.task import infilling_layout, noised
-from nlpkit.plugins.tasks.generation.head import token_losses
+from nlpkit.plugins.tasks.generation.copying import token_losses
 from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, Layout
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask, Pair
-from nlpkit.plugins.tasks.pretraining.base import PassageTask
-from nlpkit.plugins.tasks.pretraining.passages import PassageSettings
+from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, PassageTask
 
 _MOST_NGRAMS = {3: 50_000, 2: 200_000}
 _LEAST_T = 2.576  # the 99.5% point: a rarer n-gram may be chance

@@ -1,12 +1,15 @@
-"""Cut documents into sentences, and group those into passages."""
+"""The base of the pretraining tasks, which cuts documents into sentences and passages."""
 
 import re
 from collections.abc import Iterator
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from nlpkit.core.settings import Settings
+from nlpkit.core.task import Export, PretrainingTask, Row
 from nlpkit.helpers.text import IDEOGRAPH
+from nlpkit.plugins.tasks.ernie_gen import demo
 
 _CLOSERS = "”’」』）》】\"')\\]"
 _ABBREVIATIONS = ("Mr", "Mrs", "Ms", "Dr", "Prof", "St", "No", "Fig", "vs", "al", r"e\.g", r"i\.e")
@@ -27,6 +30,23 @@ class PassageSettings(Settings):
     passage_length: int = Field(
         128, ge=16, description="About how many tokens of a document make one example"
     )
+
+
+class PassageTask(PretrainingTask):
+    decoder_name: ClassVar[str | None] = None
+
+    @classmethod
+    def demo(cls) -> list[Row]:
+        texts = ["".join(row) for row in demo.rows()]
+        return [("".join(texts[n : n + 4]),) for n in range(0, len(texts), 4)]
+
+    @classmethod
+    def expand(cls, rows: list[Row], settings: Any) -> list[Row]:
+        return [(part,) for (text,) in rows for part in passages(text, settings.passage_length)]
+
+    def export(self, peer: str) -> Export:
+        head = "" if peer == "sentence-transformers" else "lm"
+        return Export(self.backbone.export(head, peer))
 
 
 def sentences(text: str) -> list[str]:

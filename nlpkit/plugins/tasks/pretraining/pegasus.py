@@ -13,8 +13,7 @@ from nlpkit.core.task import Example, Export, Row
 from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
 from nlpkit.plugins.tasks.pegasus.task import Pegasus
 from nlpkit.plugins.tasks.pretraining import gaps
-from nlpkit.plugins.tasks.pretraining.base import PassageTask
-from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, at_least
+from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, PassageTask, at_least
 
 
 class GapSettings(PassageSettings, GeneratingSettings):
