@@ -68,31 +68,29 @@ def predict(
     texts: tuple[str, ...],
     input_file: str | None,
     output: str | None,
-    columns: str | None,
-    pairs: tuple[str, ...],
     as_json: bool,
     **flags: Any,
 ) -> None:
     """Give MODEL's output for each TEXT, or each row of a file.
 
-    Pairs are TEXTs two by two.
+    A model that reads pairs takes its TEXTs two by two.
     """
     from nlpkit.cli import terminal
     from nlpkit.engine.data import outputs
-    from nlpkit.engine.data.outputs import READ
     from nlpkit.engine.inference import bulk
     from nlpkit.engine.inference.model import load
 
     _check_sources(texts, input_file)
     reading = reading_from(flags)
-    loaded = load(model, **settings_from(pairs, flags))
+    loaded = load(model, **settings_from(flags))
     loaded.task.require_predictions()
     width = len(loaded.task.input_columns)
     if len(texts) % width:
         raise NlpkitError(f"This model reads {width} texts at a time, and was given {len(texts)}.")
     typed = [texts[n : n + width] for n in range(0, len(texts), width)]
-    choice = columns if input_file else range(1, width + 1)
-    inputs = bulk.Inputs(loaded.read_inputs(input_file or typed, choice, **reading))
+    if texts:
+        reading["columns"] = range(1, width + 1)
+    inputs = bulk.Inputs(loaded.read_inputs(input_file or typed, **reading))
     if output:
         bulk.predict_to_file(loaded, inputs, output, terminal.counted)
         return _report_written(inputs, output, as_json)
@@ -101,7 +99,7 @@ def predict(
         return _print_records("predictions", inputs.with_results(results))
     for n, own in enumerate(results, 1):
         echo(outputs.as_lines(own, loaded.output_kind))
-        inputs.note(n, own.get(READ))
+        inputs.note(n, own.get(outputs.READ))
     terminal.show_cut(inputs.cut, len(inputs))
 
 
@@ -113,25 +111,14 @@ def predict(
 @reporting
 @_checking_output(".npy")
 @on_devices
-def embed(
-    model: str,
-    input_file: str,
-    output: str,
-    columns: str | None,
-    pairs: tuple[str, ...],
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def embed(model: str, input_file: str, output: str, as_json: bool, **flags: Any) -> None:
     """Write a vector for each row of a file."""
     from nlpkit.cli import terminal
-    from nlpkit.engine.data import readers
     from nlpkit.engine.inference import bulk
-    from nlpkit.engine.inference.model import TEXT, load
+    from nlpkit.engine.inference.model import load, read_texts
 
-    inputs = bulk.Inputs(
-        readers.input_dataset(input_file, [TEXT], [], columns, **reading_from(flags))
-    )
-    loaded = load(model, **settings_from(pairs, flags))
+    inputs = bulk.Inputs(read_texts(input_file, **reading_from(flags)))
+    loaded = load(model, **settings_from(flags))
     bulk.embed_to_file(loaded, inputs, output, terminal.counted)
     terminal.err.print(f"Wrote {len(inputs)} vectors of {loaded.dimension} numbers to {output}")
     terminal.show_cut(inputs.cut, len(inputs))
@@ -145,22 +132,14 @@ def embed(
 @click.option("--out", required=True, metavar="DIR", help="A new index, or one to add to.")
 @model_options
 @reporting
-def index(
-    model: str,
-    input_file: str,
-    out: str,
-    columns: str | None,
-    pairs: tuple[str, ...],
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def index(model: str, input_file: str, out: str, as_json: bool, **flags: Any) -> None:
     """Embed a collection once, for `nlpkit search`."""
     from nlpkit.cli import terminal
     from nlpkit.engine.inference.index import Index
 
     reading = reading_from(flags)
-    collection = Index(out, model, **settings_from(pairs, flags))
-    added = collection.add(input_file, columns, terminal.counted, **reading)
+    collection = Index(out, model, **settings_from(flags))
+    added = collection.add(input_file, track=terminal.counted, **reading)
     terminal.err.print(f"Added {added} rows to {out}, which now has {len(collection)}")
     if as_json:
         print_json({"path": out, "added": added, "rows": len(collection)})
@@ -183,28 +162,23 @@ def search(
     output: str | None,
     k: int,
     model: str | None,
-    columns: str | None,
-    pairs: tuple[str, ...],
     as_json: bool,
     **flags: Any,
 ) -> None:
     """Find an index's nearest rows to each QUERY, or row of a file."""
     from nlpkit.cli import terminal
-    from nlpkit.engine.data import outputs, readers
+    from nlpkit.engine.data import outputs
     from nlpkit.engine.inference import bulk
     from nlpkit.engine.inference.index import Index
-    from nlpkit.engine.inference.model import TEXT
+    from nlpkit.engine.inference.model import read_texts
 
     _check_sources(queries, input_file)
-    reading = reading_from(flags)
-    inputs = bulk.Inputs(
-        readers.input_dataset(input_file or queries, [TEXT], [], columns, **reading)
-    )
+    inputs = bulk.Inputs(read_texts(input_file or queries, **reading_from(flags)))
     if output:
         outputs.refuse_unfit(output, inputs.records(), len(inputs))
     else:
         require_stdout()
-    collection = Index(folder, model, **settings_from(pairs, flags))
+    collection = Index(folder, model, **settings_from(flags))
     counts = collection.model.characters_embedded(inputs.rows(), "query")
     found = collection.stream(inputs.rows(), k)
     records = inputs.with_results(map(outputs.results_of, found, counts))

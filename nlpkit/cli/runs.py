@@ -39,7 +39,7 @@ class _CompareCommand(TaskCommand):
 @part_options(several=False)
 @training_options
 @reporting
-def run(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+def run(task: str, as_json: bool, **flags: Any) -> None:
     """Train TASK, evaluate it, show samples and save it.
 
     With no --train, the task's demo runs. If it is stopped, the same command resumes it.
@@ -49,7 +49,7 @@ def run(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     from nlpkit.engine.training import runs
 
     with terminal.training_progress() as on_step:
-        result = runs.run(task, on_step=on_step, **settings_from(pairs, flags))
+        result = runs.run(task, on_step=on_step, **settings_from(flags))
     if as_json:
         print_json({**result.summary(), "path": str(result.path)})
     else:
@@ -61,13 +61,13 @@ def run(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
 @part_options(several=False)
 @training_options
 @reporting
-def check(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+def check(task: str, as_json: bool, **flags: Any) -> None:
     """Show how TASK would read the data, and what looks wrong in it. No weights are loaded."""
     from nlpkit.cli import terminal
     from nlpkit.engine.training import checking
 
     require_stdout()
-    report = checking.check(task, **settings_from(pairs, flags))
+    report = checking.check(task, **settings_from(flags))
     if as_json:
         return print_json(report)
     for name in ("train", "dev", "test"):
@@ -82,19 +82,20 @@ def check(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> Non
 @part_options(several=True)
 @training_options
 @reporting
-def compare(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+def compare(task: str, as_json: bool, **flags: Any) -> None:
     """Compare backbones, tokenizers, decoders or seeds on TASK.
 
-    It trains each combination, and prints one table. If it is stopped, the same command resumes it.
+    Each combination is trained and scored, and one table shows them all. The same command resumes a
+    stopped comparison.
     """
     from nlpkit.cli import terminal
     from nlpkit.engine.evaluation import report
     from nlpkit.engine.training import comparing
 
-    if len(settings_from(pairs, {})) < len(set(pairs)):
+    if len(settings_from({"pairs": flags["pairs"]})) < len(set(flags["pairs"])):
         raise NlpkitError(f"A key is given twice to --set. {_WHAT_VARIES}")
     with terminal.training_progress() as on_step:
-        comparison = comparing.compare(task, on_step=on_step, **settings_from(pairs, flags))
+        comparison = comparing.compare(task, on_step=on_step, **settings_from(flags))
     if as_json:
         return print_json({"path": str(comparison.path), "results": comparison.results})
     title = f"{comparison.results[0]['rows']} held-out rows, with 95% intervals"
@@ -110,16 +111,14 @@ def compare(task: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> N
 @decoder_option
 @model_options
 @reporting
-def evaluate(
-    model: str, data: str, columns: str | None, pairs: tuple[str, ...], as_json: bool, **flags: Any
-) -> None:
+def evaluate(model: str, data: str, as_json: bool, **flags: Any) -> None:
     """Score MODEL on a labelled file."""
     from nlpkit.cli import terminal
     from nlpkit.engine.inference.model import load
 
     require_stdout()
     reading = reading_from(flags)
-    evaluation = load(model, **settings_from(pairs, flags)).evaluate(data, columns, **reading)
+    evaluation = load(model, **settings_from(flags)).evaluate(data, **reading)
     if as_json:
         print_json(evaluation.summary())
     else:
@@ -135,24 +134,17 @@ def evaluate(
 @reading_options
 @set_option
 @reporting
-def score(
-    predictions: str,
-    references: str,
-    columns: str | None,
-    pairs: tuple[str, ...],
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def score(predictions: str, references: str, as_json: bool, **flags: Any) -> None:
     """Score a file of predictions against a file of references."""
     from nlpkit.cli import terminal
     from nlpkit.engine.evaluation import scored_files, scoring
     from nlpkit.engine.settings import make_metrics
 
     require_stdout()
-    reading, settings = reading_from(flags), settings_from(pairs, flags)
+    reading, settings = reading_from(flags), settings_from(flags)
     scores_text = any(metric.takes is str for metric in make_metrics(settings).values())
     predicted, wanted = scored_files.read_scored_files(
-        predictions, references, columns, scores_text, **reading
+        predictions, references, scores_text, **reading
     )
     scores = scoring.score(predictions=predicted, references=wanted, **settings)
     if as_json:

@@ -13,7 +13,7 @@ from nlpkit.core.errors import NlpkitError
 
 Command = Callable[..., None]
 
-# Names of the library's own arguments.
+# --set can't take these, as they are arguments of the functions that the commands call.
 _NOT_SETTINGS = {
     *("task", "model", "models", "path", "on_step", "overwrite", "to"),
     *("predictions", "references", "host", "port", "api_key", "announce"),
@@ -21,7 +21,7 @@ _NOT_SETTINGS = {
 
 
 class DataCommand(click.Command):
-    """Of an option given twice click keeps the last, which would drop a file without a word."""
+    """Refuses a file option that is given twice, as click would silently keep only the last."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))
@@ -46,10 +46,12 @@ def _options(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
 
 
 set_option = click.option("--set", "pairs", multiple=True, metavar="KEY=VALUE", help="Any setting.")
-metric_option = click.option("--metric", multiple=True, metavar="NAME", help="Repeat for several.")
+metric_option = click.option(
+    "--metric", multiple=True, metavar="NAME", help="See `nlpkit list metrics`. Repeat for several."
+)
 task_option = click.option("--task", metavar="TASK", help="The task that the model must be for.")
 decoder_option = click.option("--decoder", metavar="NAME", help="See `nlpkit list decoders`.")
-devices_option = click.option("--devices", type=int, help="Processes to share the work; one a GPU.")
+devices_option = click.option("--devices", type=int, help="Processes to run, one for each GPU.")
 columns_option = click.option(
     "--columns", metavar="A,B", help="Names, or numbers from 1, in the task's order."
 )
@@ -58,8 +60,10 @@ output_option = click.option(
 )
 machine_options = _options(
     click.option("--backend", metavar="torch|paddle", help="Default: the one that is installed."),
-    click.option("--device", metavar="auto|cpu|gpu"),
-    click.option("--precision", metavar="auto|fp32|bf16|fp16|int8"),
+    click.option("--device", metavar="auto|cpu|gpu", help="auto takes a GPU if there is one."),
+    click.option(
+        "--precision", metavar="auto|fp32|bf16|fp16|int8", help="auto is the fastest float."
+    ),
     set_option,
 )
 reading_options = _options(
@@ -74,7 +78,7 @@ training_options = _options(
     click.option("--test", metavar="FILE", help="Scored once, by the best checkpoint."),
     click.option("--layers", type=int, help="Keep only the backbone's first layers."),
     metric_option,
-    click.option("--epochs", type=int),
+    click.option("--epochs", type=int, help="Passes over the training data."),
     click.option("--max-steps", type=int, help="Train this many steps, whatever --epochs is."),
     click.option("--batch-size", type=int, help="Examples per optimizer step, over all devices."),
     click.option("--lr", type=float, help="The peak learning rate."),
@@ -167,15 +171,16 @@ def _call(module: str, name: str, arguments: dict[str, Any]) -> None:
 
 
 def reading_from(flags: dict[str, Any]) -> dict[str, Any]:
-    """Take out the flags that say how a file is read."""
+    """Remove and return the flags that say how a file is read."""
     taken = {key: flags.pop(key, None) for key in ("encoding", "header", "sheet")}
-    return {key: value for key, value in taken.items() if value is not None}
+    given = {key: value for key, value in taken.items() if value is not None}
+    return given | {"columns": flags.pop("columns")}
 
 
-def settings_from(pairs: tuple[str, ...], flags: dict[str, Any]) -> dict[str, Any]:
-    """Values stay text: each setting's own type converts it."""
+def settings_from(flags: dict[str, Any]) -> dict[str, Any]:
+    """Merge --set with the other flags. Its values stay text, for each setting to convert."""
     settings: dict[str, Any] = {}
-    for pair in pairs:
+    for pair in flags.pop("pairs"):
         key, equals, value = pair.partition("=")
         if not equals:
             raise NlpkitError(f"--set takes KEY=VALUE, not '{pair}'.")
@@ -193,13 +198,13 @@ def print_json(value: dict[str, Any]) -> None:
 
 
 def require_stdout() -> None:
-    """Results that are only printed would be lost without a word."""
+    """Stop before any work if the results, which are only printed, would be lost."""
     if sys.__stdout__ is None:
         raise NlpkitError("Standard output is closed. To discard it, add >/dev/null.")
 
 
 def echo(text: str) -> None:
-    """Of several processes, only the first prints."""
+    """Print to stdout. With several processes, only the first one prints."""
     from nlpkit.engine.processes import place
 
     if place().rank:

@@ -27,13 +27,7 @@ from nlpkit.core.errors import NlpkitError
 @machine_options
 @reporting
 def serve(
-    models: tuple[str, ...],
-    host: str,
-    port: int,
-    api_key: str | None,
-    pairs: tuple[str, ...],
-    as_json: bool,
-    **flags: Any,
+    models: tuple[str, ...], host: str, port: int, api_key: str | None, as_json: bool, **flags: Any
 ) -> None:
     """Serve models and indexes over HTTP, with a page to try them."""
     from importlib.util import find_spec
@@ -49,7 +43,7 @@ def serve(
         if as_json:
             print_json({"url": url})
 
-    server.serve(models, host, port, api_key, announce, **settings_from(pairs, flags))
+    server.serve(models, host, port, api_key, announce, **settings_from(flags))
 
 
 @click.command()
@@ -60,11 +54,11 @@ def serve(
 @decoder_option
 @machine_options
 @reporting
-def export(model: str, pairs: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+def export(model: str, as_json: bool, **flags: Any) -> None:
     """Write MODEL as a folder that another library loads."""
     from nlpkit.engine.models import exporting
 
-    path = exporting.export(model, **settings_from(pairs, flags))
+    path = exporting.export(model, **settings_from(flags))
     if as_json:
         return print_json({"path": str(path)})
     click.echo(f"Wrote {path}")

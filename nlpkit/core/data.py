@@ -56,7 +56,7 @@ class TaskData:
 
     @classmethod
     def parse_columns(cls, lines: Iterable[str], columns: Sequence[str]) -> dict[int, Row] | None:
-        """As `parse`, when the user has chosen `columns`: names, or numbers from 1."""
+        """As `parse`, with any `columns` that the user has chosen: names, or numbers from 1."""
         return cls.parse(lines)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Labels, spans and tags in a form in which equal answers compare equal."""
+"""Read labels, spans and tags such as B-PER, so that equal answers compare equal."""
 
 import json
 import re
@@ -8,8 +8,10 @@ from itertools import chain
 from typing import Any
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.helpers.tags import TAG, groups
 from nlpkit.helpers.text import TOKEN_SEPARATOR, truth
+
+TAG = re.compile(r"O|(?P<part>[BIMESLU])(?:[-_](?P<label>\S+))?|(?P<kind>\w+)-(?P<end>[BIMES])")
+"""The part of a span comes before its label, as in B-LOC, or after it, as in LAC's LOC-B."""
 
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
 _BETWEEN_LABELS = re.compile(f"[,，;；|、\t\n{TOKEN_SEPARATOR}]")
@@ -77,6 +79,26 @@ def are_tags(rows: Sequence[Any]) -> bool:
         return False
     fits = [isinstance(tag, str) and bool(TAG.fullmatch(tag)) for tag in chain(*sentences)]
     return 2 * sum(fits) > len(fits)
+
+
+def groups(tags: Sequence[str]) -> list[tuple[int, int, str]]:
+    """(first, past the last, label) for each span, in BIO, BMES, BIOES or BILOU.
+
+    A tag that continues nothing begins a span.
+    """
+    found: list[tuple[int, int, str]] = []
+    open_label = None
+    for n, tag in enumerate(tags):
+        part, label = "I", tag
+        if match := TAG.fullmatch(tag):
+            part = match["part"] or match["end"] or "O"
+            label = match["label"] or match["kind"] or "span"
+        if part in "IMEL" and label == open_label:
+            found[-1] = (found[-1][0], n + 1, label)
+        elif part != "O":
+            found.append((n, n + 1, label))
+        open_label = label if part in "BIM" else None
+    return found
 
 
 def _are_spans(rows: Sequence[Any]) -> bool:

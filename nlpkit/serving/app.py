@@ -26,8 +26,9 @@ from starlette.exceptions import HTTPException
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Column, EmbeddingTask, Row
-from nlpkit.engine.data.cells import as_row, cell_text
+from nlpkit.engine.data.cells import cell_text
 from nlpkit.engine.data.formats.python_rows import plain
+from nlpkit.engine.data.readers import checked_rows
 from nlpkit.engine.inference.index import Index
 from nlpkit.engine.inference.model import TEXT, Model
 from nlpkit.serving.batcher import Batcher, Compute, QueueFullError, StoppedError
@@ -166,7 +167,7 @@ class Routes:
         return SearchResponse(model=name, results=[hits for hits, _ in answers], **_if_cut(answers))
 
     async def embeddings(self, request: EmbeddingsRequest, client: Request) -> JSONResponse:
-        """As OpenAI's. The vectors are those of `nlpkit embed`."""
+        """The same request and reply as OpenAI's. The vectors are those of `nlpkit embed`."""
         name, served = self._choose(
             request.model, lambda own: isinstance(own.model.task, EmbeddingTask)
         )
@@ -205,13 +206,9 @@ class Routes:
         limits, inputs = self._limits, [inputs] if isinstance(inputs, str) else inputs
         if len(inputs) > (most := min(limits.max_batch, limits.max_queue)):
             raise HTTPException(413, f"A request may have {most:,} inputs.")
-        rows = []
-        for n, value in enumerate(inputs, 1):
-            try:
-                rows.append(as_row([value] if isinstance(value, str) else value, columns))
-            except NlpkitError as error:
-                raise NlpkitError(f"Input {n}: {error}.") from error
-            if any(len(cell_text(own, " ")) > limits.max_text for own in rows[-1]):
+        rows = list(checked_rows(inputs, columns))
+        for n, row in enumerate(rows, 1):
+            if any(len(cell_text(value, " ")) > limits.max_text for value in row):
                 raise HTTPException(413, f"Input {n} has over {limits.max_text:,} characters.")
         return rows
 
@@ -281,11 +278,10 @@ def _about(served: Served) -> dict[str, Any]:
     shows = served.model.output_kind if served.predicts else "similarity"
     shows = shows if served.index is None else "search"
     inputs = {"search": ["query"], "similarity": ["first text", "second text"]}
-    names = inputs.get(shows, [column.name for column in task.input_columns])
     about: dict[str, Any] = {
         "task": served.model.choices.task_name,
         "shows": shows,
-        "inputs": names,
+        "inputs": inputs.get(shows, [column.name for column in task.input_columns]),
         "output": task.columns[-1].name,
     }
     if isinstance(task, EmbeddingTask):
@@ -303,11 +299,9 @@ def _fault(error: dict[str, Any]) -> str:
 
 
 def _encoded(vector: Any, as_text: bool) -> Any:
-    return (
-        base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
-        if as_text
-        else vector.tolist()
-    )
+    if not as_text:
+        return vector.tolist()
+    return base64.b64encode(np.asarray(vector, "<f4").tobytes()).decode()
 
 
 def create_app(

@@ -1,8 +1,8 @@
 """Share the one thread that computes: batch small requests, and let long ones take turns.
 
-Requests wait in lanes. A lane computes a slice of its inputs at a time, in a greenlet, so that
-`Batcher.pause` can set the slice aside half done. Lanes get equal time, by deficit round robin
-(Shreedhar and Varghese, 1995).
+A lane is a queue of requests that may share a batch. It computes one batch, called a slice, at a
+time, in a greenlet, so that `Batcher.pause` can set the slice aside half done. Lanes get equal
+time, by deficit round robin (Shreedhar and Varghese, 1995).
 """
 
 import threading

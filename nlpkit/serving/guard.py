@@ -1,4 +1,4 @@
-"""What every request passes before a route sees it: who is asking, and how much is sent."""
+"""Check each request's API key, host and size before any route sees it."""
 
 import hmac
 import ipaddress
@@ -20,7 +20,7 @@ _OPEN_PATHS = (*PAGE_FILES, "/health")
 
 
 def problem(status: int, message: str) -> JSONResponse:
-    """In OpenAI's shape, which its client shows."""
+    """An error response in OpenAI's format, so that OpenAI's client shows the message."""
     kind = "invalid_request_error" if status < 500 else "server_error"
     headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
     printable = message.encode(errors="backslashreplace").decode()

@@ -100,7 +100,7 @@ class Sample:
     numbers: Sequence[int]
     """The number by which the user knows each column."""
     usage: str = ""
-    """What --columns takes, where that is more than this table's columns."""
+    """What error messages say that --columns takes, if that is not just these columns."""
 
     def locate(
         self,
@@ -152,11 +152,13 @@ class Sample:
         header, last = self._keys, [*columns, *others][-1]
         # Alpaca's and Dolly's files suit the tasks whose reference is an "output".
         instructs = "instruction" in header and "output" in last.aliases and last != columns[0]
-        more = {columns[0]: ("context", "instruction"), last: ("response",)} if instructs else {}
+        names = {column: _names(column) for column in columns}
+        if instructs:  # Their "text" column is the whole prompt, with the answer in it.
+            names[columns[0]] = ("input", "context", *names[columns[0]], "instruction")
+            names[last] = (*_names(last), "response")
         named: dict[Column, int] = {}
         for column in columns:
-            names = (*_names(column), *more.get(column, ()))
-            found = [header.index(name) for name in names if name in header]
+            found = [header.index(name) for name in names[column] if name in header]
             if found := [index for index in found if index not in named.values()]:
                 named[column] = found[0]
         instruction = header.index("instruction") if instructs else None
@@ -191,13 +193,17 @@ class Sample:
         if len(free) > len(wanted) + (0 if header else spare):
             raise unclear
         places = dict(zip(wanted, free, strict=False))
-        # A table's only column is the input whatever its name, unless it repeats as labels do.
-        distinct = len({str(row[free[0]]) for row in self.rows})
-        is_only_input = len(columns) == len(free) == 1 and 2 * distinct > max(8, len(self.rows))
         for column, index in places.items():
+            # Whatever its name, a column can be the input if it is the only one. Whatever its
+            # numbers, it can be the target if it is the second of two. Labels would repeat.
+            cells = [str(row[index]) for row in self.rows]
+            varies = 2 * len(set(cells)) > max(8, len(cells))
+            is_only_input = varies and len(columns) == len(free) == 1
             if header and not is_only_input and _means_another(header[index], column, others):
                 raise self._lacks(column, columns)
-            if _column_role(column) == "text" and len(self.numbers) > 1 and self._is_numeric(index):
+            may_be_numbers = len(self.numbers) == 1 + (varies and column in columns[1:][-1:])
+            are_numbers = len(cells) > 4 and all(map(NUMBER.fullmatch, cells))
+            if _column_role(column) == "text" and are_numbers and not may_be_numbers:
                 problem = f"{self.name} has only numbers where the {column.name} should be."
                 raise self._error(problem, columns)
         return places
@@ -216,9 +222,6 @@ class Sample:
         is_constant = name is None and len(first) > 4 and len(set(first)) == 1
         skips = (is_id and len(indices) > 1) or (is_constant and len(indices) > needed)
         return [n for n in indices[skips:] if not header or role(header[n]) != "id"]
-
-    def _is_numeric(self, index: int) -> bool:
-        return len(self.rows) > 4 and all(NUMBER.fullmatch(str(row[index])) for row in self.rows)
 
     def _label(self, index: int) -> str:
         is_named = self.header and self.header[index]

@@ -37,7 +37,7 @@ _ROWS_PAST_A_BAD_ONE, _FILES_NAMED = 10_000, 5
 
 
 class Rows(ABC):
-    """Every pass reads them afresh, so they may be larger than memory."""
+    """A source of rows. Each pass reads them again, so they may be larger than memory."""
 
     name: str
     skipped = 0
@@ -67,13 +67,9 @@ class Rows(ABC):
         if is_empty:
             raise NlpkitError(f"{self.name} has no rows.")
 
-    def count(self) -> int:
-        """Read it all once, so that a bad row is found before any work is done."""
-        return sum(1 for _ in self.rows())
-
 
 class Dataset(Rows):
-    """Some columns of a table."""
+    """The columns of one table that a task reads."""
 
     def __init__(
         self,
@@ -188,7 +184,7 @@ class Dataset(Rows):
             elif task:
                 later = [isinstance(other, str) for other in islice(attempts, _ROWS_PAST_A_BAD_ONE)]
                 _refuse_most_bad(found, 1 + sum(later), good + 1 + len(later), task)
-                offer = "Mend it, or add --set skip_bad_rows=true to leave such rows out."
+                offer = "Fix it, or add --set skip_bad_rows=true to leave such rows out."
                 raise NlpkitError(f"{found} {offer}")
             else:
                 raise NlpkitError(found)
@@ -197,7 +193,7 @@ class Dataset(Rows):
             logger.warning("%d bad rows are left out. The first: %s", self.skipped, first_bad)
 
     def _attempts(self, task: type[TaskData] | None) -> Iterator[_Entry | str]:
-        """Each row, or what is wrong with it."""
+        """Yield each row, or for a bad row the message that says what is wrong with it."""
         columns, layout = list(self.places), self._layout
         # Decoding has already checked every character of a delimited file.
         may_hold_halves = not self._table.delimited or self._table.unit != "line"

@@ -10,8 +10,8 @@ import numpy as np
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
+from nlpkit.engine.data.datasets import Record
 from nlpkit.engine.data.formats import sheets
-from nlpkit.engine.data.readers import Record
 from nlpkit.engine.data.row_store import RowStore
 from nlpkit.engine.files import replacing, user_path
 
@@ -29,8 +29,11 @@ def results_of(output: Any, characters_read: int | None = None) -> Record:
     """A dict's label becomes "output", beside its other fields. Any other output is "output"."""
     is_labelled = isinstance(output, dict) and "label" in output
     results = dict(output) if is_labelled else {"label": output}
-    read = {} if characters_read is None else {READ: characters_read}
-    return {"output": results.pop("label"), **results, **read}
+    return with_count({"output": results.pop("label"), **results}, characters_read)
+
+
+def with_count(result: Record, characters_read: int | None) -> Record:
+    return result if characters_read is None else result | {READ: characters_read}
 
 
 def with_results(record: Record, results: Record) -> Record:

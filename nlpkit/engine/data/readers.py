@@ -1,4 +1,4 @@
-"""A task's rows from a file, a folder or Python values, every one checked."""
+"""Read a task's rows from a file, a folder or Python values, and check each one."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -8,12 +8,9 @@ from typing import Any, TypeAlias
 
 from nlpkit.core.data import Column, Row, TaskData
 from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.data.cells import as_row as as_row
-from nlpkit.engine.data.cells import input_cells
+from nlpkit.engine.data.cells import as_row, input_cells
 from nlpkit.engine.data.columns import ColumnChoice, Layout, Sample, chosen, known_names
-from nlpkit.engine.data.datasets import Dataset as Dataset
-from nlpkit.engine.data.datasets import Folder
-from nlpkit.engine.data.datasets import Record as Record
+from nlpkit.engine.data.datasets import Dataset, Folder
 from nlpkit.engine.data.datasets import Rows as Rows
 from nlpkit.engine.data.formats import limits
 from nlpkit.engine.data.formats.data_file import DataFile
@@ -81,7 +78,7 @@ def input_dataset(
     choice: ColumnChoice,
     **reading: Any,
 ) -> Rows:
-    """Rows of `columns`, none of them optional."""
+    """Inputs to predict. Each of `columns` is required, and the data may also have `others`."""
     columns = _required(columns)
     if not isinstance(data, str | Path):
         table = table_of("The input", iterate_rows(data), "row", header=reading.get("header"))
@@ -142,7 +139,7 @@ def _required(columns: Sequence[Column]) -> list[Column]:
 def _parsed_by(task: type[TaskData], file: DataFile, choice: ColumnChoice) -> dict[int, Row] | None:
     lines = file.lines(clip=limits.LINE_CHARACTERS)
     try:
-        return task.parse_columns(lines, chosen(choice)) if choice else task.parse(lines)
+        return task.parse_columns(lines, chosen(choice))
     except NlpkitError as error:
         if file.name in str(error):
             raise

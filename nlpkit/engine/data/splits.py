@@ -9,11 +9,11 @@ from typing import Any
 
 from nlpkit.core.data import Row, TaskData
 from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.data.cells import TrimmedLabel
-from nlpkit.engine.data.cells import cell_text as cell_text
+from nlpkit.engine.data.cells import TrimmedLabel, cell_text
 from nlpkit.engine.data.columns import NUMBER, UNLABELLED, ColumnChoice
 from nlpkit.engine.data.readers import Data, Rows, labelled_dataset, labelled_rows
 from nlpkit.engine.data.row_store import RowStore
+from nlpkit.helpers.labels import label_text
 from nlpkit.helpers.text import TOKEN_SEPARATOR
 
 logger = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def read_parts(
     skip_bad: bool,
     **reading: Any,
 ) -> tuple[dict[str, Sequence[Row]], dict[str, Rows]]:
-    """The rows of each part that is given, and what they were read from, by the part's name."""
+    """Read the parts that are given. Returns their rows and their datasets, both by name."""
     rows, datasets = {}, {}
     for name, data in {"train": train, "dev": dev, "test": test}.items():
         if data is not None:
@@ -111,17 +111,17 @@ def _require_labels(
     """Refuse held-out rows whose scores would mean nothing, as they lack the training labels."""
     if len(train[0]) == 1:
         return
-    labels = set(task.row_labels(train))
+    labels = set(map(label_text, task.row_labels(train)))
     is_scored = all(NUMBER.fullmatch(cell_text(row[-1])) for row in train)
     if (labels or is_scored) and len(held[0]) < len(train[0]):
         raise NlpkitError(
             f"{name} has {len(held[0])} of the training data's {len(train[0])} columns, so it "
             f"seems to lack the {task.columns[-1].name}. {UNLABELLED}"
         )
-    own = set(task.row_labels(held)) if labels else set()
-    # A run can train beside dev labels of other names, but not if they are plainly texts.
+    own = set(map(label_text, task.row_labels(held))) if labels else set()
+    # Dev labels may have other names, but not be texts, or the -1 that marks a row as unlabelled.
     are_texts = len(own) > max(len(labels), len(held) // 2)
-    if own and not own & labels and (is_test or are_texts):
+    if own and not own & labels and (is_test or are_texts or own == {"-1"}):
         raise NlpkitError(
             f"{name} has none of the training data's labels: it has {min(own)[:30]!r} where they "
             f"have {min(labels)[:30]!r}. Check its columns, or pass --columns. {UNLABELLED}"
@@ -148,7 +148,7 @@ def _without(task: type[TaskData], rows: Sequence[Row], inputs: set[Row]) -> Seq
 
 def _dev_inputs(rows: Sequence[Row], most: int) -> set[Row]:
     """Rows with the same input, and the parts of one document, stay on one side."""
-    # Not the run's seed: runs that differ in it must be comparable.
+    # The seed is fixed, so that runs with different seeds are scored on the same rows.
     rng = random.Random(0)
     if isinstance(rows, RowStore):
         most = _MOST_DEV_CORPUS_DOCUMENTS

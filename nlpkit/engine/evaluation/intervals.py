@@ -17,7 +17,7 @@ _RESAMPLES_OF_A_MEAN, _RESAMPLES = 2000, 200
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """A metric's warnings are about whole sets."""
+    """Silence the metrics, whose warnings would repeat for each row and each resample."""
     earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -27,8 +27,8 @@ def _quiet() -> Iterator[None]:
 
 
 def _score(metrics: Mapping[str, Metric], examples: Examples) -> tuple[dict[str, float], float]:
-    sides = ([example[side] for example in examples] for side in ("output", "reference"))
-    return apply_metrics(metrics, next(sides), next(sides))
+    outputs = [example["output"] for example in examples]
+    return apply_metrics(metrics, outputs, [example["reference"] for example in examples])
 
 
 def row_merit(name: str, metric: Metric, example: Mapping[str, Any]) -> float:

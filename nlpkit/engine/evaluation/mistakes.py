@@ -11,11 +11,11 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.engine.data.outputs import as_text, scored_text
 from nlpkit.engine.evaluation.intervals import Examples, row_merit
-from nlpkit.engine.evaluation.scoring import metric_inputs
+from nlpkit.engine.evaluation.scoring import both_inputs
 from nlpkit.helpers.labels import comparable, label_list
 
 Runs = list[tuple[str, bool]]
-"""A text in parts, each with whether the other side differs there."""
+"""A text split into parts. Each part is paired with True if the other side differs there."""
 
 _SHOWN, _LONGEST_SHOWN, _CONTEXT = 50, 600, 100
 
@@ -23,10 +23,12 @@ _SHOWN, _LONGEST_SHOWN, _CONTEXT = 50, 600, 100
 def find_mistakes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, Any]:
     name, metric = next(iter(metrics.items()))
     outputs = [example["output"] for example in examples]
-    predicted = metric_inputs(name, metric, outputs, "prediction")
-    wanted = metric_inputs(name, metric, [e["reference"] for e in examples], "reference")
-    are_ranked = metric.reads == "score" and not _are_labels(metric, outputs)
+    predicted, wanted = both_inputs(name, metric, outputs, [e["reference"] for e in examples])
     kind = metric.output_kind or "label"
+    # A classifier's labels, such as stars, are compared as numbers. Other scores are ranked.
+    are_classes = kind != "number" and all(isinstance(output, dict) for output in outputs)
+    are_classes = are_classes and metric.predicted_field(outputs) == "label"
+    are_ranked = metric.reads == "score" and not are_classes
     if metric.reads == "score":  # a correlation says nothing of one row
         a, b = (np.array(list(map(float, side))) for side in (predicted, wanted))
         gaps = _rank_gaps(a, b) if are_ranked else abs(a - b)
@@ -40,12 +42,6 @@ def find_mistakes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str
     worst = sorted(merits, key=merits.__getitem__)[:_SHOWN]
     shown = [_marked(examples[n], kind, are_ranked) for n in worst]
     return {"count": len(merits), "rows": len(examples), "ranked": are_ranked, "worst": shown}
-
-
-def _are_labels(metric: Metric, outputs: list[Any]) -> bool:
-    are_dicts = all(isinstance(output, dict) for output in outputs)
-    is_label = metric.output_kind != "number" and are_dicts
-    return is_label and metric.predicted_field(outputs) == "label"
 
 
 def _rank_gaps(predicted: Any, wanted: Any) -> Any:

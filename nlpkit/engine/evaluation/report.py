@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +16,6 @@ _LEFT, _TOP, _WIDTH, _HEIGHT = 58, 10, 400, 160
 Points = Sequence[tuple[float, float]]
 
 
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    lines: dict[str, list[tuple[float, float]]]
-    """In pixels."""
-    last_step: int
-    low: float
-    high: float
-
-
 def _curves(folder: Path) -> tuple[Points, dict[str, Points]]:
     losses, scores = [], dict[str, Any]()
     with (folder / LOG).open(encoding="utf-8") as log:
@@ -39,8 +28,8 @@ def _curves(folder: Path) -> tuple[Points, dict[str, Points]]:
     return [(window[-1, 0], window[:, 1].mean()) for window in windows], scores
 
 
-def _chart(title: str, lines: Mapping[str, Points]) -> list[Chart]:
-    """No chart is made of single points: the table of scores has them."""
+def _chart(title: str, lines: Mapping[str, Points]) -> list[dict[str, Any]]:
+    """One chart, with its lines in pixels, or no chart if no line has two points."""
     points = np.array([point for line in lines.values() for point in line]).reshape(-1, 2)
     points = points[np.isfinite(points[:, 1])]
     if not len(points) or max(map(len, lines.values())) < 2:
@@ -55,7 +44,7 @@ def _chart(title: str, lines: Mapping[str, Points]) -> list[Chart]:
         ]
         for name, line in lines.items()
     }
-    return [Chart(title, dict(placed), int(last), low, high)]
+    return [{"title": title, "lines": placed, "last_step": int(last), "low": low, "high": high}]
 
 
 def write_run(
@@ -100,7 +89,7 @@ def _run_summary(summary: dict[str, Any]) -> str:
 
 
 def comparison_table(results: Sequence[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
-    """Only what differs between the combinations names them."""
+    """Each row is named by the settings that differ between the combinations."""
     keys = ("backbone", "tokenizer", "decoder", "seed")
     varied = [key for key in keys if len({result[key] for result in results}) > 1] or ["backbone"]
     names = list(dict.fromkeys(name for result in results for name in result["metrics"]))

@@ -12,8 +12,7 @@ from nlpkit.engine.data.columns import role
 from nlpkit.engine.data.datasets import Dataset
 from nlpkit.engine.data.outputs import N_BEST
 from nlpkit.engine.data.readers import input_file
-from nlpkit.helpers.labels import are_tags, from_json
-from nlpkit.helpers.tags import TAG
+from nlpkit.helpers.labels import TAG, are_tags, from_json
 
 _PREDICTION = Column("prediction", ("output", "hypothesis", "score"))
 _LABELS = ("label", "标签", "tags", "input_score", "score")
@@ -28,7 +27,7 @@ _ESCAPED_BREAK = re.compile(r"\\[nr]")
 
 
 def read_scored_files(
-    predictions: str, references: str, columns: str | None, scores_text: bool, **reading: Any
+    predictions: str, references: str, scores_text: bool, columns: str | None, **reading: Any
 ) -> tuple[list[Any], list[Any]]:
     """`columns` is "A,B", one for each file. Either side may be left empty.
 

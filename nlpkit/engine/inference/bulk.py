@@ -13,8 +13,8 @@ import numpy as np
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Row
 from nlpkit.engine.data import outputs
+from nlpkit.engine.data.datasets import Record, Rows
 from nlpkit.engine.data.outputs import READ
-from nlpkit.engine.data.readers import Record, Rows
 from nlpkit.engine.data.row_store import RowStore
 from nlpkit.engine.files import user_path
 from nlpkit.engine.inference.journal import journal_for
@@ -63,12 +63,9 @@ def predict_to_file(model: Model, inputs: Inputs, output: str | Path, track: Tra
 
     def compute(rows: Iterable[Row]) -> Iterator[list[Record]]:
         for chunk in model.result_chunks(rows):
-            # A line has no room for the rest, which may be thousands of probabilities.
-            yield (
-                [{k: r[k] for k in r.keys() & {"output", READ}} for r in chunk]
-                if is_text
-                else chunk
-            )
+            if is_text:  # A line has no room for the rest, which may be thousands of probabilities.
+                chunk = [{key: own[key] for key in own.keys() & {"output", READ}} for own in chunk]
+            yield chunk
 
     def write(chunks: Iterable[list[Record]]) -> None:
         results = chain.from_iterable(track(chunks, len(inputs)))

@@ -4,11 +4,13 @@ rows.sqlite holds the original rows and the model's identity. vectors.usearch is
 whole, so its length says how many rows count, even if an earlier addition was stopped.
 """
 
+import errno
 import json
 import math
+import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,17 +21,13 @@ import usearch.index
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
+from nlpkit.engine.data.cells import has_surrogate
 from nlpkit.engine.data.columns import ColumnChoice
-from nlpkit.engine.data.readers import Data, input_dataset
+from nlpkit.engine.data.outputs import as_json, with_count
+from nlpkit.engine.data.readers import Data
 from nlpkit.engine.data.row_store import RowStore
-from nlpkit.engine.files import LOCK, refuse_occupied, user_path, writing
-from nlpkit.engine.inference.index_files import (
-    open_vectors,
-    row_from_json,
-    row_to_json,
-    save_vectors,
-)
-from nlpkit.engine.inference.model import TEXT, Model, load
+from nlpkit.engine.files import LOCK, refuse_occupied, replacing, user_path, writing
+from nlpkit.engine.inference.model import Model, load, read_texts
 from nlpkit.engine.models.checkpoints import weight_files
 from nlpkit.engine.models.fingerprints import differing_files, digest, fingerprint
 from nlpkit.engine.settings import keys
@@ -76,7 +74,7 @@ class Index:
         }
         self._opened: tuple[Any, Any] = (None, None)
         self._accepted: dict[str, Any] | None = None
-        self._adopt(about)
+        self._match_stored(about)
         if (similarity := self._about["similarity"]) not in _METRICS:
             raise NlpkitError(
                 f"{model.name} compares vectors by {similarity}, and an index can rank only by "
@@ -98,12 +96,14 @@ class Index:
         **reading: Any,
     ) -> int:
         """Add a file's rows, or a list of texts or dicts, all or none. Returns how many."""
-        read = input_dataset(data, [TEXT], [], columns, **reading).entries()
-        entries = RowStore((text, row_to_json(row, n)) for n, ((text,), row) in enumerate(read, 1))
+        read = read_texts(data, columns, **reading).entries()
+        entries = RowStore((text, as_json(row)) for (text,), row in read)
         if not entries:
             raise NlpkitError("There are no rows to index.")
+        if bad := next((n for n, entry in enumerate(entries, 1) if has_surrogate(entry)), None):
+            raise NlpkitError(f"Row {bad} holds half of a character. Remove it.")
         with self._writing() as database:
-            self._adopt(self._read_description())
+            self._match_stored(self._read_description())
             metric, _ = _METRICS[self._about["similarity"]]
             vectors = usearch.index.Index(ndim=self.model.dimension, metric=metric, dtype="f32")
             if (self.path / _VECTORS).exists():
@@ -113,11 +113,11 @@ class Index:
             for chunk in track(self.model.embed_chunks(texts, "document"), len(entries)):
                 # Adding on several threads leaves some rows unreachable in the graph.
                 vectors.add(np.arange(len(chunk)) + len(vectors), chunk, threads=1)
-            save_vectors(vectors, self.path / _VECTORS)
+            _save_vectors(vectors, self.path / _VECTORS)
         return len(entries)
 
     def _write_rows(self, database: sqlite3.Connection, entries: Iterable[Any], first: int) -> None:
-        """In short transactions, as each one keeps searches waiting."""
+        """Write in short transactions, because searches wait for each one to end."""
         with database:
             database.execute("CREATE TABLE IF NOT EXISTS about (json)")
             database.execute(
@@ -154,27 +154,21 @@ class Index:
         _, score = _METRICS[self._about["similarity"]]
         hits = []
         for key, distance in matches:
-            text, row = database.execute(
-                "SELECT text, json FROM rows WHERE id = ?", [key]
-            ).fetchone()
-            hits.append(
-                {"score": score(distance), "index": key, "text": text, "row": row_from_json(row)}
-            )
+            [(text, stored)] = database.execute("SELECT text, json FROM rows WHERE id = ?", [key])
+            row = _row_from_json(stored)
+            hits.append({"score": score(distance), "index": key, "text": text, "row": row})
         counts = self.model.characters_embedded([hit["text"] for hit in hits], "document")
-        return [
-            hit if count is None else hit | {"characters_read": count}
-            for hit, count in zip(hits, counts, strict=True)
-        ]
+        return list(map(with_count, hits, counts))
 
     def _vectors(self) -> Any:
-        """They are opened again whenever an addition, by any process, has replaced their file."""
+        """Return the vectors, reopening their file if any process has added to the index."""
         path = self.path / _VECTORS
         try:
             status = path.stat()
             version = (status.st_ino, status.st_mtime_ns, status.st_size)
             if version != self._opened[0]:
-                self._adopt(self._read_description())
-                self._opened = version, open_vectors(path)
+                self._match_stored(self._read_description())
+                self._opened = version, _open_vectors(path)
         except OSError as error:
             raise NlpkitError(f"Can't read {path}: {error.strerror}.") from error
         return self._opened[1]
@@ -202,8 +196,8 @@ class Index:
                     f"Another process is adding to {self.path}. Wait for it."
                 ) from error
             except (sqlite3.Error, RuntimeError) as error:
-                mend = " Is the disk full, or the size of a file limited?" * ("disk" in str(error))
-                raise NlpkitError(f"Can't add to {self.path}: {error}.{mend}") from error
+                hint = " Is the disk full, or the size of a file limited?" * ("disk" in str(error))
+                raise NlpkitError(f"Can't add to {self.path}: {error}.{hint}") from error
 
     def _read_description(self) -> dict[str, Any] | None:
         if not (self.path / _VECTORS).exists():
@@ -216,7 +210,7 @@ class Index:
             )
         return about
 
-    def _adopt(self, about: dict[str, Any] | None) -> None:
+    def _match_stored(self, about: dict[str, Any] | None) -> None:
         """Rank as the stored index does, or refuse it if another model made it."""
         if about is None or about == self._accepted:
             return
@@ -235,12 +229,12 @@ class Index:
         self._about["similarity"], self._accepted = about.get("similarity", "cosine"), about
 
     def _made_format_1(self, stored: str) -> bool:
-        """Its fingerprint leaves the tokenizer out, so a few rows must find their own vectors."""
+        """Format 1's fingerprint omits the tokenizer, so also embed a few rows and compare."""
         facts = {k: v for k, v in self.model.embedder.facts.items() if k not in _LATER_FACTS}
         start = json.dumps(facts, sort_keys=True).encode()
         if digest(weight_files(self.model.folder), start) != stored:
             return False
-        vectors = open_vectors(self.path / _VECTORS)
+        vectors = _open_vectors(self.path / _VECTORS)
         with self._reading() as database:
             sample = "SELECT id, text FROM rows WHERE id < ? ORDER BY length(text) LIMIT 8"
             ids, texts = zip(*database.execute(sample, [min(len(vectors), 100)]), strict=True)
@@ -257,3 +251,31 @@ def _still_there(name: str) -> str:
 
 def _changeable(model: Model) -> set[str]:
     return keys(type(model.embedder.settings), changeable_only=True)
+
+
+def _open_vectors(path: Path) -> Any:
+    try:
+        # Windows can't replace a file that is mapped into memory.
+        vectors = usearch.index.Index.restore(path, view=os.name != "nt")
+    except (OSError, RuntimeError, ValueError):
+        vectors = None
+    if vectors is None:
+        raise NlpkitError(f"Can't read {path}. Index the collection again.")
+    return vectors
+
+
+def _save_vectors(vectors: Any, path: Path) -> None:
+    with replacing(path) as partial:
+        # usearch gives no cause for a failed write, and doesn't notice one in its last bytes.
+        with suppress(RuntimeError):
+            vectors.save(partial)
+        written, size = partial.stat().st_size, vectors.serialized_length
+        if written < size:
+            raise OSError(errno.ENOSPC, f"only {written:,} of its {size:,} bytes fit")
+
+
+def _row_from_json(row: str) -> Any:
+    """Format 1 let lone surrogates in, which can't be printed, so they become question marks."""
+    if "\\ud" in row:
+        return json.loads(json.dumps(json.loads(row), ensure_ascii=False).encode(errors="replace"))
+    return json.loads(row)

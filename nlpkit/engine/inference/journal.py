@@ -44,7 +44,7 @@ class Journal:
             yield rows, data
 
     def earlier(self) -> Iterator[bytes]:
-        """Read these to their end before adding any."""
+        """The chunks that an earlier attempt finished. Read them all before calling `add`."""
         self._file.seek(self._start)
         return (data for _, data in self._chunks())
 
@@ -57,7 +57,7 @@ class Journal:
 
 @contextmanager
 def journal_for(output: Path, job: str) -> Iterator[Journal]:
-    """It is deleted once the output is complete."""
+    """Open the journal beside `output`. It is deleted once the output is complete."""
     with writing(output):
         output = real_file(output)
         path = output.with_name(f".{output.name}.resume")

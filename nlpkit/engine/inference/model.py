@@ -21,7 +21,7 @@ from nlpkit.core.tokens import Array
 from nlpkit.engine.data.cells import cell_text
 from nlpkit.engine.data.columns import UNLABELLED, ColumnChoice
 from nlpkit.engine.data.formats.python_rows import plain
-from nlpkit.engine.data.outputs import N_BEST, READ, results_of
+from nlpkit.engine.data.outputs import N_BEST, results_of, with_count
 from nlpkit.engine.data.readers import Data, Rows, checked_rows, input_dataset, labelled_rows
 from nlpkit.engine.evaluation.mistakes import find_mistakes
 from nlpkit.engine.evaluation.results import Evaluation
@@ -46,6 +46,11 @@ def load(model: str | Path, *, task: str | None = None, **settings: Any) -> "Mod
     """
     built, choices, source = load_task(model, task, **settings)
     return Model(built, choices, source.lasting_name, source.folder)
+
+
+def read_texts(data: Data, columns: ColumnChoice = None, **reading: Any) -> Rows:
+    """Rows of one text each, to embed, to index or to search for."""
+    return input_dataset(data, [TEXT], [], columns, **reading)
 
 
 class Model:
@@ -73,8 +78,7 @@ class Model:
         def marked(rows: list[Row]) -> list[Any]:
             if not isinstance((outputs := self._outputs(rows))[0], dict):
                 return outputs
-            pairs = zip(outputs, self.task.characters_read(rows), strict=True)
-            return [output if count is None else output | {READ: count} for output, count in pairs]
+            return list(map(with_count, outputs, self.task.characters_read(rows)))
 
         return chain.from_iterable(map(marked, self._input_chunks(inputs)))
 
@@ -116,7 +120,7 @@ class Model:
     def characters_embedded(
         self, texts: Iterable[Any], role: str | None = None
     ) -> list[int | None]:
-        """The same, for `embed`."""
+        """How many characters `embed` reads of each text, or None where it reads them all."""
         chunks = ([text for (text,) in chunk] for chunk in _chunks(texts, [TEXT], _CHUNK_ROWS))
         return [n for chunk in chunks for n in self.embedder.characters_embedded(chunk, role)]
 
@@ -163,7 +167,7 @@ class Model:
         return metrics
 
     def mistakes(self, evaluation: Evaluation) -> dict[str, Any]:
-        """Their count, and the worst by the first metric. A task with no outputs has none."""
+        """Count the wrong outputs, and find the worst ones by the first metric."""
         references = [example["reference"] for example in evaluation.examples]
         return (
             find_mistakes(self.metrics_for(references), evaluation.examples) if references else {}
@@ -195,7 +199,7 @@ class Model:
     def evaluate_rows(
         self, rows: list[Row], calibrate: bool = False, strict: bool = False
     ) -> Evaluation:
-        """Scores that mean nothing are refused if `strict`. A run says so once, and goes on."""
+        """If outputs and references share no label, `strict` refuses. Otherwise it warns once."""
         task = self.task
         if task.self_supervised:
             return self._measure(cast(PretrainingTask, task), rows)

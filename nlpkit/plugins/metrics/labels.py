@@ -6,8 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from nlpkit.core.metric import Metric
-from nlpkit.helpers.labels import are_tags, comparable, label_text, tags_of
-from nlpkit.helpers.tags import TAG, groups
+from nlpkit.helpers.labels import TAG, are_tags, comparable, groups, label_text, tags_of
 
 
 class LabelMetric(Metric):

@@ -114,3 +114,28 @@ def test_the_only_column_of_texts_is_the_input_whatever_its_name(name):
     columns = registry().load("task", "pegasus").columns
     records = [{"id": n, name: f"第{n}条"} for n in range(9)]
     assert next(input_dataset(records, columns[:1], columns[1:], None).rows()) == ("第0条",)
+
+
+def test_an_alpaca_prompt_that_holds_the_answer_is_not_the_source():
+    record = {"instruction": "译", "input": "天", "output": "sky", "text": "译 天 sky"}
+    assert labelled_rows([record], registry().load("task", "pegasus")) == [("译\n天", "sky")]
+
+
+def test_answers_may_be_numbers(tmp_path):
+    rows = [(f"{n}加一", str(n + 1)) for n in range(9)]
+    (tmp_path / "a.tsv").write_text("\n".join(map("\t".join, rows)), "utf-8")
+    assert labelled_rows(tmp_path / "a.tsv", registry().load("task", "pegasus")) == rows
+
+
+def test_a_whole_float_is_the_same_class_as_its_integer():
+    task = registry().load("task", "classify")
+    train = [("甲", "0"), ("乙", "1"), ("丙", "1.0")]
+    assert read_splits(task, train[:2], [("丁", "0.0")], [("戊", "1.0")], None).test
+    assert task.study(train, None, task.Settings())["labels"] == ["0", "1"]
+
+
+@pytest.mark.parametrize("task", ["classify", "sentence-transformer"])
+def test_held_out_labels_of_minus_one_are_refused(task, tiny_bert):
+    train = [(f"天{n}", f"地{n}", n % 2) for n in range(8)]
+    with pytest.raises(NlpkitError, match="nlpkit predict"):
+        nlpkit.check(task, train, [("你", "好", -1), ("他", "好", -1)], backbone=tiny_bert)

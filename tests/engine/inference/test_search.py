@@ -97,7 +97,7 @@ def test_an_addition_that_is_stopped_adds_nothing(encoder, tmp_path, monkeypatch
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("nlpkit.engine.inference.index_files.replacing", stop)
+        patch.setattr("nlpkit.engine.inference.index.replacing", stop)
         index.add(["天地", "学习"])
     index.add(["红包"])
     assert {hit["text"] for hit in nlpkit.Index(tmp_path).search("天地")} == {"你好", "红包"}

@@ -10,7 +10,7 @@ import nlpkit
 from nlpkit import NlpkitError
 from nlpkit.engine.data.readers import labelled_rows
 from nlpkit.engine.models.hub import find_model
-from nlpkit.helpers.tags import groups
+from nlpkit.helpers.labels import groups
 from nlpkit.plugins.tasks.tag.spans import tagged_text
 from nlpkit.plugins.tasks.tag.task import Tag
 from nlpkit.plugins.tasks.tag.words import Words, learn_cuts

@@ -14,6 +14,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Column, Example, Export, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.labels import label_text
 from nlpkit.plugins.tasks.classify import demo
 from nlpkit.plugins.tasks.classify.classes import require_classes, wrong_column
 from nlpkit.plugins.tasks.classify.cross_encoders import (
@@ -75,7 +76,8 @@ class Classify(WindowedTask):
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
-        counts = Counter(row[-1] for row in rows)
+        spellings: dict[str, str] = {}  # 1 and 1.0 are one class
+        counts = Counter(spellings.setdefault(label_text(row[-1]), row[-1]) for row in rows)
         if len(counts) < 2:
             raise NlpkitError(wrong_column(counts))
         if not settings.labels_are_classes:
@@ -94,9 +96,9 @@ class Classify(WindowedTask):
         self.add_linear("classifier", len(self.labels), self.backbone.width)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
-        classes = {label: n for n, label in enumerate(self.labels)}
+        classes = {label_text(label): n for n, label in enumerate(self.labels)}
         return [
-            Example((text, classes[row[-1]]), count_tokens(text), cut=text[0].cut)
+            Example((text, classes[label_text(row[-1])]), count_tokens(text), cut=text[0].cut)
             for text, row in zip(self._windows([row[:-1] for row in rows]), rows, strict=True)
         ]
 

@@ -39,7 +39,7 @@ def shape_of(rows: Sequence[Row]) -> Shape:
     if None not in values:
         odd = [row for row, value in zip(rows, values, strict=True) if value not in (0, 1)]
         if odd and 50 * len(odd) < len(rows):
-            raise NlpkitError(f"Nearly every label is 0 or 1, but not that of {odd[0]}. Mend it.")
+            raise NlpkitError(f"Nearly every label is 0 or 1, but not that of {odd[0]}. Fix it.")
         return "scored pairs" if odd else "labelled pairs"
     few_kinds = len({row[2] for row in rows}) <= min(10, len(rows) // 3)
     if few_kinds or 2 * values.count(None) < len(values):

@@ -128,7 +128,7 @@ class SentenceTransformer(Embedder):
 
     @property
     def _roles(self) -> tuple[str | None, str | None]:
-        """Of a pair's texts. A run saved without this fact fitted its threshold with no roles."""
+        """The prompt roles of a pair's texts. Older runs fitted their threshold without any."""
         has_roles = self.facts.get("roles", "shape" not in self.facts)
         return ("query", "document") if has_roles else (None, None)
 
@@ -213,6 +213,8 @@ class SentenceTransformer(Embedder):
         if not self.settings.label_order and not may_be_grades:
             refuse_class_ids(rows)
         pairs, values = scored_pairs(rows)
+        if len(values) > 1 and set(values) == {-1}:
+            raise NlpkitError("Every label is -1, so the rows are unlabelled. Use nlpkit predict.")
         middle = 0.5 if set(values) <= {0, 1} else (min(values) + max(values)) / 2
         return pairs, [{"label": _word(value > middle), "score": value} for value in values]
 

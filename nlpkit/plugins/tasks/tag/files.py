@@ -9,7 +9,7 @@ from itertools import chain, islice, pairwise
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Row
-from nlpkit.helpers.tags import TAG
+from nlpkit.helpers.labels import TAG
 from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
 
 _SAMPLE_LINES = 500

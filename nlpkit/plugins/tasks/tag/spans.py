@@ -5,12 +5,12 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Row
-from nlpkit.helpers.tags import TAG, groups
+from nlpkit.helpers.labels import TAG, groups
 from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
 
 
 def span(text: str, start: int, end: int, label: str) -> dict[str, Any]:
-    """Without the white space that some tokenizers count as part of a word."""
+    """Make a span, without the white space that some tokenizers count as part of a word."""
     inside = text[start:end]
     start += len(inside) - len(inside.lstrip())
     inside = inside.strip()

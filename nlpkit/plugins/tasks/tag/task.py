@@ -16,7 +16,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Column, Example, Export, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array, grid
-from nlpkit.helpers.tags import groups
+from nlpkit.helpers.labels import groups
 from nlpkit.plugins.tasks.encoding import EncodingTask, Framed
 from nlpkit.plugins.tasks.published_heads import exported_head, published_head
 from nlpkit.plugins.tasks.tag import demo
@@ -46,10 +46,6 @@ class Tag(EncodingTask):
     def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
         cuts = checkpoint.config.get(_CUTS_KEY, [])
         return published_head(checkpoint, "ForTokenClassification", cuts=cuts)
-
-    @classmethod
-    def parse(cls, lines: Iterable[str]) -> dict[int, Row] | None:
-        return token_a_line(lines)
 
     @classmethod
     def parse_columns(cls, lines: Iterable[str], columns: Sequence[str]) -> dict[int, Row] | None:
