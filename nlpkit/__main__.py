@@ -10,8 +10,8 @@ from nlpkit.cli import main as commands
 
 
 def main() -> None:
-    # Collecting among a framework's modules as they load, and freeing them at exit, takes a third
-    # of a short command's time.
+    # Garbage collection while a framework imports, and freeing its modules at exit, would take a
+    # third of a short command's time. Hence this threshold, and `os._exit` below.
     gc.set_threshold(200_000)
     try:
         try:
@@ -22,7 +22,7 @@ def main() -> None:
         if ending.code:
             raise
     except OSError as error:
-        if not isinstance(error, BrokenPipeError):  # then its reader has merely had enough
+        if not isinstance(error, BrokenPipeError):  # A reader such as `head` may stop early.
             print(f"Error: Can't write to standard output: {error.strerror}.", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would flush it again as it exits
         sys.exit(1)

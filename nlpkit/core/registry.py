@@ -121,13 +121,16 @@ class Registry:
 
     def load(self, kind: str, name: str) -> Any:
         """Import and return the class registered as `name`."""
+        return self.entry(kind, name).load()
+
+    def entry(self, kind: str, name: str) -> Entry:
         found = [entry for entry in self.entries(kind) if entry.name == name]
         if not found:
             raise unknown_name(kind, name, (entry.name for entry in self.entries(kind)))
         if len(found) > 1:
             plugins = " and ".join(entry.plugin for entry in found)
             raise NlpkitError(f"{plugins} both register the {kind} '{name}'. Uninstall one.")
-        return found[0].load()
+        return found[0]
 
     def task_defaults(self, task: str, *variants: str) -> dict[str, Any]:
         """The task's defaults, overridden by its `variants`: a backbone's family, or "demo"."""

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Interrupted(KeyboardInterrupt):
-    """Its message says what was saved."""
+    """The work was stopped by a signal. The message says what was saved."""
 
     def __init__(self, message: str = "Stopped.", number: int = signal.SIGINT) -> None:
         super().__init__(message, number)
@@ -19,7 +19,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Signals:
-    """A signal raises Interrupted, but not within `held`, unless it is the second Ctrl-C."""
+    """A signal raises Interrupted. Within `held` it is only noted, unless it is a second Ctrl-C."""
 
     def __init__(self) -> None:
         self.received = 0

@@ -32,11 +32,13 @@ _SECONDS_TO_FOLLOW_A_FAILURE = 5
 
 @dataclass(frozen=True)
 class Place:
+    """This process's position among those of a job."""
+
     rank: int = 0
     world: int = 1
     local_rank: int = 0
     backend: str | None = None
-    """The one that the launcher belongs to."""
+    """The backend that the launcher belongs to."""
 
 
 def place() -> Place:
@@ -76,7 +78,7 @@ def launch(
                     stdin=stack.enter_context((scratch / "stdin").open("rb")),
                     stdout=subprocess.DEVNULL if rank else None,
                     pass_fds=[] if rank else [sending],
-                    start_new_session=True,  # so that each gets a Ctrl-C once, from us
+                    start_new_session=True,  # Each gets a Ctrl-C only once, from this process.
                 )
             )
             stack.callback(workers[-1].wait)
@@ -121,7 +123,7 @@ def _environment(count: int, scratch: Path) -> dict[str, str]:
 
 
 def _supervise(workers: list["subprocess.Popen[bytes]"]) -> int | None:
-    """Wait for them all, and return the first that failed. Those that then hang are killed."""
+    """Wait for the workers, and return the first rank that failed. Any that hang are killed."""
     failed, deadline = None, float("inf")
     with Signals() as signals, signals.held():
         passed_on = False
@@ -141,7 +143,7 @@ def _supervise(workers: list["subprocess.Popen[bytes]"]) -> int | None:
 
 
 def _worst(workers: list["subprocess.Popen[bytes]"]) -> int | None:
-    """One that was killed comes before one that only reported an error."""
+    """The rank of a failed worker. One that was killed comes before one that raised an error."""
     ended = [(code, rank) for rank, worker in enumerate(workers) if (code := worker.poll())]
     return min(ended)[1] if ended else None
 

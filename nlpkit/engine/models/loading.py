@@ -4,7 +4,7 @@ import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +43,8 @@ def load_task(
         )
     if stored.run:
         stored.require_plugin("task", task := stored.run["task"])
-        own = stored.run["settings"]
-        for kind, names in (("decoder", [own.get("decoder")]), ("metric", own.get("metric", []))):
-            for needed in filter(None, () if kind in given else names):
+        for kind, needed in replaceable_plugins(stored.run["settings"]):
+            if kind not in given:
                 stored.require_plugin(kind, needed)
     name, checkpoint, state = _trained_for(stored, task)
     head = task_head(checkpoint.config)
@@ -61,6 +60,12 @@ def load_task(
     tokenizer = stored.tokenizer()
     check_size(tokenizer, checkpoint.config.get("vocab_size", len(tokenizer)))
     return trained_task(stored, choices, backend, tokenizer, checkpoint, state), choices, stored
+
+
+def replaceable_plugins(settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The kind and name of a run's decoder and metrics, which can be changed on loading."""
+    decoders = [("decoder", settings["decoder"])] if settings.get("decoder") else []
+    return decoders + [("metric", name) for name in settings.get("metric", [])]
 
 
 def trained_task(
@@ -176,10 +181,11 @@ def _tasks_by_preference() -> Iterator[tuple[str, type[Task]]]:
     first, last = registry().data["published"], registry().data["embedder"]
     yield from ((name, registry().load("task", name)) for name in first)
     embedder = registry().load("task", last)
-    for name, kind in sorted(registry().usable("task"), key=itemgetter(0)):
-        # A task that extends the embedder would, like it, take any model.
-        if name not in first and not issubclass(kind, embedder):
-            yield name, kind
+    for entry in sorted(registry().entries("task"), key=attrgetter("name")):
+        with suppress(NlpkitError):
+            # A task that extends the embedder would, like it, take any model.
+            if entry.plugin != "nlpkit" and not issubclass(entry.load(), embedder):
+                yield entry.name, registry().load("task", entry.name)
     yield last, embedder
 
 

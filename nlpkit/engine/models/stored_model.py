@@ -80,13 +80,9 @@ class StoredModel:
         """If this is a run and the plugin is missing, raise an error that says what to install."""
         if not self.run or registry().has(kind, name):
             return
-        package = self.run.get("plugins", {}).get(kind, {}).get(name)
-        wanted = (
-            f"or upgrade the package {package!r}" if package else "the package that provides it"
-        )
-        message = (
-            f"{self.name} needs the {kind} {name!r}, whose plugin is missing. Install {wanted}."
-        )
+        package = self.run.get("plugins", {}).get(f"{kind} {name}")
+        message = f"{self.name} needs the {kind} {name!r}, whose plugin is missing. Install "
+        message += f"or upgrade the package {package!r}." if package else "the package that has it."
         if registry().failures:
             message += " If it is installed, `nlpkit doctor` says why it didn't load."
         if kind in ("decoder", "metric"):
@@ -134,6 +130,7 @@ class StoredModel:
 
     @cached_property
     def published(self) -> Checkpoint:
+        """A published model's checkpoint, kept until `forget_weights`."""
         self.folder = find_model(self._place)
         checkpoint = read_checkpoint(self.folder)
         if any(name.startswith(HEAD) for name in checkpoint.weights):

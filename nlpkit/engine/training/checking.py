@@ -19,10 +19,7 @@ from nlpkit.engine.data.splits import overlap, read_parts, row_input, row_texts
 from nlpkit.engine.models.loading import choose_backend, prepare_task
 from nlpkit.engine.models.stored_model import StoredModel
 from nlpkit.engine.models.vocabulary import unknown_characters
-from nlpkit.engine.settings import (
-    keys,
-    refuse_unknown,
-)
+from nlpkit.engine.settings import keys, refuse_unknown
 from nlpkit.engine.training.plans import merge_settings, resolve_settings, separate_data
 
 _SAMPLE_DOCUMENTS = 20_000

@@ -1,7 +1,7 @@
 """Carry out a whole run: read the data, train, keep the best checkpoint and evaluate it."""
 
 import logging
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
-from nlpkit.core.task import Example, Row, Task, TaskState
+from nlpkit.core.task import Example, Row, TaskState
 from nlpkit.engine import processes
 from nlpkit.engine.data.columns import ColumnChoice
 from nlpkit.engine.data.readers import Data, iterate_rows
@@ -18,8 +18,13 @@ from nlpkit.engine.evaluation import report
 from nlpkit.engine.evaluation.results import Evaluation
 from nlpkit.engine.files import user_path
 from nlpkit.engine.inference.model import Model
-from nlpkit.engine.models.loading import prepare_task, start_backend, trained_task
-from nlpkit.engine.models.stored_model import StoredModel
+from nlpkit.engine.models.loading import (
+    prepare_task,
+    replaceable_plugins,
+    start_backend,
+    trained_task,
+)
+from nlpkit.engine.models.vocabulary import Vocabulary
 from nlpkit.engine.settings import MachineSettings, TrainingSettings, choose, flatten, pick
 from nlpkit.engine.training.checking import findings
 from nlpkit.engine.training.loop import TrainingLoop
@@ -57,12 +62,9 @@ class RunResult:
         return self.dev.metrics
 
     def summary(self) -> dict[str, Any]:
-        plain = vars(self).keys() - {"path", "dev", "test", "predicts"}
-        return {
-            **self.dev.summary(),
-            **({"test": self.test.summary()} if self.test else {}),
-            **{key: value for key, value in vars(self).items() if key in plain},
-        }
+        left_out = ("path", "dev", "test", "predicts")
+        own = {key: value for key, value in vars(self).items() if key not in left_out}
+        return self.dev.summary() | ({"test": self.test.summary()} if self.test else {}) | own
 
 
 def run(
@@ -102,8 +104,11 @@ def run(
 
 def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None) -> RunResult:
     splits, stored = plan.splits, plan.stored
-    if overwrite and plan.out:
-        _refuse_overwriting_a_source(Path(plan.out), stored, plan.recipe.tokenizer)
+    # A run that replaced its own backbone or tokenizer would be unable to resume.
+    replaced = overwrite and plan.out and user_path(plan.out).resolve()
+    for role, folder in (("backbone", stored.folder), ("tokenizer", plan.recipe.tokenizer)):
+        if folder and user_path(folder).resolve() == replaced:
+            raise NlpkitError(f"--out is the {role}'s own folder. Choose another.")
     parts = [plan.recipe, *plan.choices.all_settings()]
     backend = start_backend(plan.machine, stored, plan.given, parts, training=True)
     shared = f", in {backend.world} processes" * (backend.world > 1)
@@ -121,19 +126,13 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
 
     task, vocabulary = prepare_task(choices, recipe, backend, plan.rows, stored)
     if facts is not None and facts != task.facts:
-        task = _with_facts(task, facts)
+        # A later nlpkit may find other facts in the same rows, so a run keeps the saved ones.
+        saved = TaskState(task.state().weights, facts)
+        task = type(task)(task.settings, task.backbone, task.tokenizer, task.decoder, saved)
     model = Model(task, choices, stored.lasting_name, stored.folder)
     examples, cut = _examples(plan, model)
     trainer = Trainer(task, examples, recipe)
-    settings = flatten([*model.choices.all_settings(), recipe]) | {"tokenizer": vocabulary.choice}
-    description = {
-        "task": plan.task,
-        "settings": settings,
-        "tokenizer": vocabulary.loader,
-        "added_tokens": vocabulary.added,
-        "fingerprints": identity.fingerprints,
-        "plugins": _packages(model, stored, vocabulary.loader),
-    }
+    description = _describe(plan, model, vocabulary, identity)
     with ExitStack() as stack:
         workspace = None
         if not backend.rank:
@@ -175,21 +174,18 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
     return result
 
 
-def _packages(model: Model, stored: StoredModel, tokenizer: str) -> dict[str, dict[str, str]]:
-    """The package behind each plugin that loading the run will need, by kind and name."""
-    choices = model.choices
-    needed: dict[str, Container[str | None]] = {
-        "task": [choices.task_name],
-        "backbone": [stored.backbone_name],
-        "tokenizer": [tokenizer],
-        "decoder": [choices.model.decoder],
-        "metric": choices.metrics,
-    }
+def _describe(plan: Plan, model: Model, words: Vocabulary, identity: Identity) -> dict[str, Any]:
+    """What run.json records about how the model was trained."""
+    settings = flatten([*model.choices.all_settings(), plan.recipe]) | {"tokenizer": words.choice}
+    used = [("task", plan.task), ("backbone", plan.stored.backbone_name)]
+    used += [("tokenizer", words.loader), *replaceable_plugins(settings)]
     return {
-        kind: {
-            entry.name: entry.plugin for entry in registry().entries(kind) if entry.name in names
-        }
-        for kind, names in needed.items()
+        "task": plan.task,
+        "settings": settings,
+        "tokenizer": words.loader,
+        "added_tokens": words.added,
+        "fingerprints": identity.fingerprints,
+        "plugins": {f"{kind} {name}": registry().entry(kind, name).plugin for kind, name in used},
     }
 
 
@@ -213,20 +209,6 @@ def _with_defaults(plan: Plan, defaults: dict[str, Any]) -> Plan:
     if choices.task_settings != plan.choices.task_settings:
         rows = training_rows(choices, plan.splits)
     return replace(plan, choices=choices, recipe=pick(TrainingSettings, values), rows=rows)
-
-
-def _with_facts(task: Task, facts: dict[str, Any]) -> Task:
-    """Rebuild the task with saved facts, since a later nlpkit may find others in the same rows."""
-    state = TaskState(task.state().weights, facts)
-    return type(task)(task.settings, task.backbone, task.tokenizer, task.decoder, state)
-
-
-def _refuse_overwriting_a_source(out: Path, backbone: StoredModel, tokenizer: str | None) -> None:
-    """A run that replaced its own backbone or tokenizer would be unable to resume."""
-    folders = {"backbone": backbone.folder, "tokenizer": tokenizer}
-    for role, folder in folders.items():
-        if folder and user_path(folder).resolve() == user_path(out).resolve():
-            raise NlpkitError(f"--out is the {role}'s own folder. Choose another.")
 
 
 def _examples(plan: Plan, model: Model) -> tuple[Sequence[Example] | RowStore[Row], int]:

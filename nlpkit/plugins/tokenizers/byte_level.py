@@ -1,4 +1,4 @@
-"""The alphabet in which `tokenizers`' ByteLevel step writes UTF-8 bytes, a character each."""
+"""Convert text to and from the `tokenizers` library's ByteLevel form: one character per byte."""
 
 from typing import Any
 
@@ -8,7 +8,6 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [value for value in range(256) if value not in _PRINTABLE]
 _CHARACTERS = {value: value for value in _PRINTABLE} | {v: n for n, v in enumerate(_OTHERS, 256)}
 _BYTES = {character: value for value, character in _CHARACTERS.items()}
-ALPHABET = [chr(_CHARACTERS[value]) for value in range(256)]
 
 
 def as_bytes(text: str) -> str:
@@ -16,7 +15,7 @@ def as_bytes(text: str) -> str:
 
 
 def as_text(token: str) -> str | None:
-    """None for a token that is only part of a character."""
+    """The token's text, or None if it is only part of a character."""
     try:
         return token.translate(_BYTES).encode("latin-1").decode()
     except UnicodeError:

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -75,17 +76,14 @@ class ErnieTinyTokenizer(Tokenizer):
             start = end
 
     def _added(self) -> Iterator[str]:
-        """A user's tokens end the vocabulary, marked so that no piece equals one."""
-        for token in reversed(self._ids):
-            if not token.endswith("\0"):
-                return
-            yield token
+        """The user's tokens. They come last, and end in NUL so that no piece can equal one."""
+        return takewhile(lambda token: token.endswith("\0"), reversed(self._ids))
 
     def _is_word(self, text: str) -> bool:
         return text in self._words and (len(text) <= _LONGEST_WORD or text + "\0" in self._ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Every word and every other character had a space put before it, so none is kept."""
+        """Encoding puts a space before every word and character, so decoding drops all spaces."""
         pieces = (self._tokens.get(i, "") for i in ids if i not in self.special.values())
         return "".join(pieces).replace("▁", "").replace("\0", "")
 

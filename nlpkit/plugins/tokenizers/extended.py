@@ -18,21 +18,21 @@ from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.helpers.text import IDEOGRAPH
-from nlpkit.plugins.tokenizers.byte_level import ALPHABET, as_bytes, byte_steps
+from nlpkit.plugins.tokenizers.byte_level import as_bytes, byte_steps
 from nlpkit.plugins.tokenizers.lossless import LosslessTokenizer
 from nlpkit.plugins.tokenizers.pipeline import PipelineTokenizer, stands_alone
 from nlpkit.plugins.tokenizers.pretrained import PretrainedTokenizer
 
 _SAMPLE_CHARACTERS, _LONGEST_ACRONYM = 300_000, 4
-# Accented Latin letters, punctuation and full-width forms. Whether or not the training data has
-# them, those that the backbone read as other characters get pieces that start from those.
+# Accented Latin letters, punctuation and full-width forms. If the backbone normalises one of these
+# to another character, it gets a piece that starts from that character, even if the data lacks it.
 _OFTEN_FOLDED = [*range(0xC0, 0x180), *range(0x2010, 0x2028), *range(0xFF01, 0xFF5F)]
 _BYTE = re.compile(r"\[byte\d+\]|<0x..>")
 _PROBE = "Ab “ｃ，Éﬁ…” 𠮷👍🏽 ①"
 _INVISIBLE = r"[[\p{Cc}\p{Cf}]&&\S]"
 # WordPiece's time grows with the cube of a word's length, so a longer word is read in parts.
 _LONGEST_WORD = 100
-# Marks a word's start while decoding. No text decodes to it, as each mark in it is a word.
+# This marks a word's start while decoding. Text can't produce it, as punctuation is split apart.
 _WORD_START = "<|>"
 # A Unigram piece with this log-probability never matches text that other pieces can spell.
 _NEVER = -1e4
@@ -47,7 +47,7 @@ class _Piece:
 
 class ExtendedTokenizer(PretrainedTokenizer):
     keeps_spaces: ClassVar[bool] = False
-    """If not, white space only separates words and invisible characters are dropped."""
+    """If false, white space only separates words and invisible characters are dropped."""
 
     @classmethod
     def fit(cls, base: Tokenizer, texts: Iterable[str]) -> Tokenizer:
@@ -64,7 +64,7 @@ class ExtendedTokenizer(PretrainedTokenizer):
                 sample.append(text[:room])
                 room -= len(text)
         wanted = sorted(c for c in characters if cls.keeps_spaces or _is_visible(c))
-        known, new = own.vocabulary(), dict[str, _Piece]()
+        known, new = own.vocabulary, dict[str, _Piece]()
         folded = _characters(own, list(map(chr, _OFTEN_FOLDED)))
         for piece in (
             *_respellings(own, sample),
@@ -102,13 +102,13 @@ def _is_visible(character: str) -> bool:
 
 
 def _respellings(base: PipelineTokenizer, texts: list[str]) -> Iterator[_Piece]:
-    """The backbone's pieces as the texts spell them, such as "Paris" for "paris".
+    """Yield the backbone's pieces as the texts spell them, such as "Paris" for "paris".
 
-    They keep the backbone's way of cutting words. If it has no capitals, every word gains one.
+    Words are then split as before. An uncased backbone also gains a capitalised form of each word.
     """
     pipeline = tokenizers.Tokenizer.from_str(base.pipeline.to_str())
     steps = [pipeline.normalizer] if pipeline.normalizer else []
-    known, word_start = base.vocabulary(), "" if base.is_wordpiece else "▁"
+    known, word_start = base.vocabulary, "" if base.is_wordpiece else "▁"
     if base.decode(base.encode(["The Q"])[0]) != "The Q":
         steps.append(normalizers.Lowercase())
         for token, token_id in known.items():
@@ -131,8 +131,8 @@ def _respellings(base: PipelineTokenizer, texts: list[str]) -> Iterator[_Piece]:
 
 
 def _characters(base: PipelineTokenizer, characters: list[str]) -> Iterator[_Piece]:
-    """Each starts from its plain lower-case form, such as "a" for "Ａ", or else from unknown."""
-    known, unknown = base.vocabulary(), base.special["unk"]
+    """Yield a piece for each character. It starts from the plain form ("a" for "Ａ") or [UNK]."""
+    known, unknown = base.vocabulary, base.special["unk"]
     plain = [unicodedata.normalize("NFKC", character).lower() for character in characters]
     tokens = {token_id: token for token, token_id in known.items()}
     for character, form, ids in zip(characters, plain, base.encode(plain), strict=True):
@@ -154,7 +154,7 @@ def _extended_wordpiece(base: PipelineTokenizer, new: list[_Piece], keeps_spaces
         vocabulary = {as_bytes(token): token_id for token, token_id in vocabulary.items()}
     vocabulary |= {token["content"]: token["id"] for token in described["added_tokens"]}
     tokens = [as_bytes(piece.token) for piece in new]
-    single_bytes = [prefix + byte for prefix in ("", "##") for byte in ALPHABET]
+    single_bytes = [p + byte for p in ("", "##") for byte in pre_tokenizers.ByteLevel.alphabet()]
     tokens += sorted(set(single_bytes) - {*vocabulary, *tokens})
     vocabulary |= {token: token_id for token_id, token in enumerate(tokens, size)}
     described["model"] |= {"vocab": vocabulary, "max_input_chars_per_word": 4 * _LONGEST_WORD}

@@ -27,7 +27,7 @@ _LEAST_WORD_COUNT, _MOST_WORDS = 5, 30_000
 
 
 class LosslessTokenizer(Tokenizer):
-    """Ids run: the special tokens, the pieces, the 256 bytes, and whatever was added later."""
+    """The ids are in this order: special tokens, pieces, the 256 bytes, and later additions."""
 
     def __init__(self, roles: Sequence[str], pieces: Sequence[str], by_word: bool = False) -> None:
         self._stored: dict[str, Any] = {"special": list(roles), "pieces": list(pieces)}
@@ -41,7 +41,7 @@ class LosslessTokenizer(Tokenizer):
 
     @classmethod
     def fit(cls, base: Tokenizer, texts: Iterable[str]) -> Tokenizer:
-        counts: Counter[str] = Counter()
+        counts = Counter[str]()
         for text in texts:
             counts.update(text)
             counts.update(cls._longer_pieces(text))
@@ -77,7 +77,7 @@ class LosslessTokenizer(Tokenizer):
     @classmethod
     def _kept_pieces(cls, spellings: list[str]) -> dict[str, int]:
         if sum(bool(IDEOGRAPH.search(text)) for text in spellings) > len(spellings) / 4:
-            # In a Chinese vocabulary, so that links and numbers split alike in source and target.
+            # Keep only characters, so that links and numbers split alike in source and target.
             return _characters(spellings)
         return {text: i for i, text in reversed(list(enumerate(spellings))) if text}
 
@@ -150,13 +150,13 @@ class LosslessTokenizer(Tokenizer):
         return start in word_edges and end in word_edges
 
 
-class CharacterTokenizer(LosslessTokenizer):
+class CharactersTokenizer(LosslessTokenizer):
     @classmethod
     def _kept_pieces(cls, spellings: list[str]) -> dict[str, int]:
         return _characters(spellings)
 
 
-class JiebaTokenizer(CharacterTokenizer):
+class JiebaTokenizer(CharactersTokenizer):
     """The training texts' frequent words, and characters for the rest."""
 
     @classmethod
@@ -165,7 +165,7 @@ class JiebaTokenizer(CharacterTokenizer):
 
 
 def _characters(spellings: list[str]) -> dict[str, int]:
-    """Where a character has several entries, the first."""
+    """Map each single character in the vocabulary to its first id."""
     found: dict[str, int] = {}
     for token_id, text in enumerate(spellings):
         if len(character := text.removeprefix(" ") or text) == 1:
@@ -178,7 +178,7 @@ def _utf8(text: str) -> bytes:
         return text.encode()
     except UnicodeEncodeError as error:
         raise NlpkitError(
-            f"A text holds {text!a}, which is half of a character. Remove it, or mend the export."
+            f"A text holds {text!a}, which is half of a character. Remove it, or fix the export."
         ) from error
 
 

@@ -57,7 +57,7 @@ def stands_alone(character: str) -> bool:
 
 
 def wordpiece_spelling(token: str, has_words: bool) -> str:
-    """An entry such as ##中 or [unused1] is never produced, so it stands for nothing."""
+    """The entry's text. It is empty for one that is never produced, such as ##中 or [unused1]."""
     if any(map(stands_alone, token.removeprefix("##"))):
         is_word = has_words and IDEOGRAPH.search(token) and not token.startswith("##")
         return token if len(token) == 1 or is_word else ""
@@ -79,7 +79,7 @@ class PipelineTokenizer(Tokenizer):
 
     def _use(self, pipeline: Any) -> None:
         self.pipeline = pipeline
-        self.__dict__.pop("_vocabulary", None)
+        self.__dict__.pop("vocabulary", None)
         pipeline.no_padding()
         pipeline.no_truncation()
         pipeline.encode_special_tokens = True
@@ -144,12 +144,9 @@ class PipelineTokenizer(Tokenizer):
     def is_wordpiece(self) -> bool:
         return isinstance(self.pipeline.model, tokenizers.models.WordPiece)
 
-    def vocabulary(self) -> dict[str, int]:
-        """Tokens in the order of their ids. Part of a character gets a name in brackets."""
-        return self._vocabulary
-
     @cached_property
-    def _vocabulary(self) -> dict[str, int]:
+    def vocabulary(self) -> dict[str, int]:
+        """The tokens in the order of their ids. Part of a character gets a name in brackets."""
         tokens = sorted(self.pipeline.get_vocab().items(), key=itemgetter(1))
         if not self.is_extended:
             return dict(tokens)
@@ -165,7 +162,7 @@ class PipelineTokenizer(Tokenizer):
 
     def spellings(self) -> list[str]:
         spellings = [""] * len(self)
-        entries = {i: token for token, i in self.vocabulary().items() if i not in self._special_ids}
+        entries = {i: token for token, i in self.vocabulary.items() if i not in self._special_ids}
         if self.is_wordpiece:
             texts = [wordpiece_spelling(token, self.has_words) for token in entries.values()]
         else:
@@ -251,9 +248,7 @@ class PipelineTokenizer(Tokenizer):
                 "it has a character that is in neither the backbone nor the training data."
             )
         # A line of white space would be stripped, or split, by whatever reads the file.
-        named = {
-            i: token for token, i in self.vocabulary().items() if token.strip(string.whitespace)
-        }
+        named = {i: token for token, i in self.vocabulary.items() if token.strip(string.whitespace)}
         tokens = (named.get(i, f"[repeated{i}]") for i in range(count))
         lines = "".join(f"{renames.get(token, token)}\n" for token in tokens)
         (folder / "vocab.txt").write_text(lines, "utf-8")

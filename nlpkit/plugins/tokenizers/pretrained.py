@@ -32,5 +32,5 @@ class PretrainedTokenizer(PipelineTokenizer):
 
 
 def _has_chinese_words(vocabulary: dict[str, int]) -> bool:
-    """BERT's tokenizer could never produce them."""
+    """BERT's tokenizer splits Chinese into characters, so such a vocabulary is not BERT's."""
     return any(len(token) > 1 and all(map(IDEOGRAPH.match, token)) for token in vocabulary)

@@ -26,7 +26,7 @@ RENAMED = {
 
 
 def suits(vocabulary: Container[str]) -> bool:
-    """Fengshen's tokenizer saves a vocabulary with its special tokens already renamed."""
+    """Whether it has Randeng's special tokens. Fengshen's library saves them already renamed."""
     return all(old in vocabulary or new in vocabulary for old, new in RENAMED.items())
 
 
@@ -37,12 +37,12 @@ class RandengTokenizer(PipelineTokenizer):
     def fit(cls, base: Tokenizer, texts: Iterable[str]) -> Tokenizer:
         if isinstance(base, cls):
             return base
-        if not isinstance(base, PipelineTokenizer) or not suits(base.vocabulary()):
+        if not isinstance(base, PipelineTokenizer) or not suits(base.vocabulary):
             raise NlpkitError(
                 f"The randeng tokenizer needs a vocab.txt with {', '.join(RENAMED)}. "
                 "For jieba's words on any backbone, use --tokenizer jieba."
             )
-        return cls.renaming(base.vocabulary())
+        return cls.renaming(base.vocabulary)
 
     @classmethod
     def renaming(cls, vocabulary: dict[str, int]) -> Self:
@@ -81,7 +81,7 @@ class RandengTokenizer(PipelineTokenizer):
         ]
 
     def _segmented(self, text: str) -> list[str]:
-        """A user's own tokens stay whole, wherever jieba would cut."""
+        """Split the text into jieba's words, but keep the user's own tokens whole."""
         added = self.pipeline.get_added_tokens_decoder()
         if all(token.special for token in added.values()):
             return words(text)
@@ -98,7 +98,7 @@ class RandengTokenizer(PipelineTokenizer):
         return token_id if is_text and token_id not in self.special_ids else None
 
     def export(self, folder: Path, peer: str, closes: bool = True) -> None:
-        """Randeng's own vocab.txt, for PaddleNLP's PegasusChineseTokenizer or Fengshen's."""
+        """Write Randeng's vocab.txt, for PaddleNLP's PegasusChineseTokenizer or Fengshen's."""
         if self.pipeline.get_added_tokens_decoder():
             raise NlpkitError("Randeng's tokenizer can't be exported with added `tokens`.")
         if peer != "paddlenlp":

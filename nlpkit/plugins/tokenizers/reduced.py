@@ -13,7 +13,7 @@ _SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
 class ReducedTokenizer(PipelineTokenizer):
     @classmethod
     def fit(cls, base: Tokenizer, texts: Iterable[str]) -> Tokenizer:
-        old_ids = base.vocabulary() if isinstance(base, PipelineTokenizer) else {}
+        old_ids = base.vocabulary if isinstance(base, PipelineTokenizer) else {}
         if not isinstance(base, PipelineTokenizer) or not old_ids.keys() >= set(_SPECIAL):
             raise NlpkitError(
                 "The reduced tokenizer needs a WordPiece vocabulary, as BERT and ERNIE have. "

@@ -22,7 +22,7 @@ def _jieba() -> Any:
 
 
 def words(text: str) -> list[str]:
-    """Parts that add up to the text. Only the dictionary's words are found."""
+    """Split the text into dictionary words and single characters, dropping nothing."""
     return list(_jieba().cut(text, HMM=False))
 
 

@@ -10,8 +10,8 @@ import tokenizers
 from nlpkit.helpers.json_files import optional_json, read_json
 
 FILE = "special_tokens.json"
-# What transformers' tokenizer classes assume where a model's files name no token. The first
-# spelling that a vocabulary has counts, and the first of all is the one that nlpkit adds.
+# These are the spellings that transformers assumes when a model's files name no token. A role takes
+# the first spelling that the vocabulary has. If it has none, nlpkit adds the first in the list.
 USUAL_SPELLINGS = {
     "pad": ("[PAD]", "<pad>"),
     "unk": ("[UNK]", "<unk>"),
@@ -36,7 +36,7 @@ _CLASSES_WITHOUT_START = ("t5", "mt5", "pegasus", "gpt2")
 @dataclass
 class SpecialTokens:
     ids: dict[str, int]
-    """By role."""
+    """Each role's id."""
     doubles_separator: bool = False
 
     def save(self, folder: Path) -> None:
@@ -47,7 +47,7 @@ def read_special_tokens(folder: Path, pipeline: Any) -> SpecialTokens:
     if (folder / FILE).exists():
         return SpecialTokens(**read_json(folder / FILE))
     ids = (usual := usual_special_tokens(pipeline)).ids
-    if (folder / "run.json").exists():  # a run without that file was trained with the usual ones
+    if (folder / "run.json").exists():  # A run without that file used the usual tokens.
         return usual
 
     options, config = read_options(folder), optional_json(folder / "config.json")
@@ -73,7 +73,7 @@ def read_special_tokens(folder: Path, pipeline: Any) -> SpecialTokens:
 
 
 def read_options(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json and special_tokens_map.json, with each token as its text."""
+    """Merge tokenizer_config.json and special_tokens_map.json, giving each token as its text."""
     options = optional_json(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in options:  # which transformers writes in place of the map
         options |= optional_json(folder / "special_tokens_map.json")

@@ -72,17 +72,17 @@ def test_a_bad_pdparams_is_refused(content, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("files", "mend"),
+    ("files", "advice"),
     [
         (["bert_model.ckpt.index", "bert_config.json"], "TensorFlow.*roberta-wwm-ext.*convert"),
         (["params/word_embedding", "ernie_config.json"], "Fluid.*ernie-1.0.*paddle.save"),
     ],
 )
-def test_older_formats_are_recognised(files, mend, tmp_path):
+def test_older_formats_are_recognised(files, advice, tmp_path):
     for name in files:
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("{}")
-    with pytest.raises(NlpkitError, match=mend):
+    with pytest.raises(NlpkitError, match=advice):
         nlpkit.run("classify", backbone=tmp_path)
 
 

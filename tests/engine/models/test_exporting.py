@@ -90,7 +90,7 @@ def test_a_pretrained_backbone(trained):
 
 
 @pytest.mark.parametrize(
-    ("task", "model_type", "settings", "mend"),
+    ("task", "model_type", "settings", "advice"),
     [
         ("pegasus", "t5", {"copy": True}, "--set copy=false"),
         ("pegasus", "bert", {"copy": False}, "--backbone that generates"),
@@ -98,9 +98,11 @@ def test_a_pretrained_backbone(trained):
         ("classify", "bert", {"tokenizer": "lossless"}, "--tokenizer pretrained"),
     ],
 )
-def test_what_a_peer_cannot_express_is_refused(task, model_type, settings, mend, trained, tmp_path):
+def test_what_a_peer_cannot_express_is_refused(
+    task, model_type, settings, advice, trained, tmp_path
+):
     model, _ = trained(task, model_type, max_steps=1, max_length=32, **settings)
-    with pytest.raises(NlpkitError, match=mend):
+    with pytest.raises(NlpkitError, match=advice):
         nlpkit.export(model.folder, "transformers")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["backbone", "run"]
 

@@ -18,7 +18,7 @@ FOREIGN = [("ありがとう", "ja"), ("спасибо", "ru"), ("さような�
 @pytest.fixture
 def run(tiny_bert, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("bert", "lender"):
+    for name in ("bert", "other"):
         shutil.copytree(tiny_bert, name)
 
     def stop(progress):
@@ -42,20 +42,20 @@ def weights(result):
 
 @pytest.mark.parametrize("out", ["run", None])
 def test_a_run_resumes_after_its_models_have_moved(out, run):
-    whole = run(out="whole", tokenizer="lender")
-    run(stopped=True, out=out, tokenizer="lender")
-    moved = {"backbone": shutil.move("bert", "a"), "tokenizer": shutil.move("lender", "b")}
+    whole = run(out="whole", tokenizer="other")
+    run(stopped=True, out=out, tokenizer="other")
+    moved = {"backbone": shutil.move("bert", "a"), "tokenizer": shutil.move("other", "b")}
     resumed = run(out=out, **moved)
     assert (resumed.resumed_from, weights(resumed)) == (3, weights(whole))
 
 
-@pytest.mark.parametrize(("role", "folder"), [("backbone", "bert"), ("tokenizer", "lender")])
+@pytest.mark.parametrize(("role", "folder"), [("backbone", "bert"), ("tokenizer", "other")])
 def test_a_changed_vocabulary_is_refused(role, folder, run, tmp_path):
-    run(stopped=True, tokenizer="lender")
+    run(stopped=True, tokenizer="other")
     path = tmp_path / folder / "vocab.txt"
     path.write_text(path.read_text("utf-8").replace("你\n我\n", "我\n你\n"), "utf-8")
     with pytest.raises(NlpkitError, match=rf"{role} \(.*differ: vocab.txt\)"):
-        run(tokenizer="lender")
+        run(tokenizer="other")
 
 
 def test_changed_weights_are_refused(run, tmp_path):

@@ -114,8 +114,8 @@ def test_the_reduced_vocabulary(tmp_path):
 def test_vocab_txt_alone_gives_the_same_ids(tmp_path):
     folder = find_model("bert-base-chinese")
     (tmp_path / "vocab.txt").write_bytes((folder / "vocab.txt").read_bytes())
-    vocabulary = PretrainedTokenizer.load(tmp_path).vocabulary()
-    assert vocabulary == PretrainedTokenizer.load(folder).vocabulary()
+    vocabulary = PretrainedTokenizer.load(tmp_path).vocabulary
+    assert vocabulary == PretrainedTokenizer.load(folder).vocabulary
 
 
 def test_ernies_vocabulary_with_ids_after_tabs():

@@ -46,7 +46,7 @@ class DataFile:
         header: bool | None = None,
         sheet: str | None = None,
     ) -> None:
-        """`header` says whether a table has one. What is left as None is found from the file."""
+        """`header` says whether the table has one. An option that is None is detected."""
         if header not in (None, True, False):
             raise NlpkitError(f"header is True or False, not {header!r}.")
         self.name, self.header, self.sheet = str(path), header, sheet
@@ -89,7 +89,7 @@ class DataFile:
         with self.bytes() as file:
             chunks = islice(iter(lambda: file.read(_SAMPLE_BYTES), b""), _MOST_ASCII_CHUNKS)
             sample = next((chunk for chunk in chunks if not chunk.isascii()), b"")
-            # Whole lines; a UTF-16 line break has a second byte.
+            # Finish the last line, so that no character is cut. In UTF-16, LF has a second byte.
             sample += file.readline(4 * limits.LINE_CHARACTERS) if sample else b""
         sample += b"\0" * (len(sample) % 2)
         matches = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1e9)
@@ -115,7 +115,7 @@ class DataFile:
                 line = 1
         return NlpkitError(
             f"{self.name}, line {line} has bytes that aren't {self.encoding_name}, or half of a "
-            f"character. Mend the line if the rest is {self.encoding_name}. {_SET_ENCODING}"
+            f"character. Fix the line if the rest is {self.encoding_name}. {_SET_ENCODING}"
         )
 
     @property
@@ -134,7 +134,7 @@ class DataFile:
         return "\n" if "\n" in opening else "\r"
 
     def lines(self, clip: int | None = None, exact: bool = False) -> Iterator[str]:
-        """Each with its line break, which is LF unless `exact`. A lone CR or U+2028 ends no line.
+        """Yield the lines, each ending in LF unless `exact`. A lone CR or U+2028 ends no line.
 
         With `clip`, the first line longer than that is cut there, and is the last.
         """
@@ -148,7 +148,7 @@ class DataFile:
                 if n == 1 and line.count("\0") > len(line) // 4:  # UTF-16 with no byte-order mark
                     raise self._wrong_encoding()
                 text = line
-                if n == 1 or not exact:  # files that were joined have several marks
+                if n == 1 or not exact:  # Joined files have several byte-order marks.
                     text = text.removeprefix("\ufeff")
                 if not exact and text.endswith(("\r\n", "\r")):
                     text = text.rstrip("\r\n") + "\n"

@@ -1,4 +1,4 @@
-"""The most that nlpkit reads. Each is far above real use, and is checked before memory is spent."""
+"""Size limits on data. Each is far above real use, and is checked before memory is spent."""
 
 TEXT_CHARACTERS = 1_000_000
 LINE_CHARACTERS = 16_000_000

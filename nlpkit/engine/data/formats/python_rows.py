@@ -10,7 +10,7 @@ from nlpkit.core.errors import NlpkitError
 
 
 def iterate_rows(data: Any) -> Iterator[Any]:
-    """Each row as a single value, a list or a dict. Rows are converted as they are needed."""
+    """Yield each row as a single value, a list or a dict. Rows are converted as they are needed."""
     if isinstance(data, bytes | bytearray | memoryview):
         raise NlpkitError("Give text, not bytes. Decode them first.")
     if isinstance(data, Mapping):
@@ -33,7 +33,7 @@ def iterate_rows(data: Any) -> Iterator[Any]:
 
 
 def plain(value: Any) -> Any:
-    """A value made of Python's own types, in place of those of NumPy, pandas or a framework."""
+    """Convert a value from the types of NumPy, pandas or a framework to Python's own."""
     if type(value) in (str, int, float) or value is None:
         return value
     if isinstance(value, list | tuple):

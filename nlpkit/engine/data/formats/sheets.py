@@ -11,7 +11,8 @@ from typing import Any
 
 from nlpkit.core.errors import NlpkitError
 
-# A plain negative number is harmless. Text that already looks guarded gets one more quote.
+# A cell that a spreadsheet would run as a formula is guarded with a leading quote. A plain negative
+# number is harmless, and text that already looks guarded gets one more quote.
 _FORMULA = re.compile(r"'*(?!-[0-9.]+\Z)[=+\-@\t\r]")
 
 
@@ -27,9 +28,9 @@ def unguarded(cell: str) -> str:
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _MOST_CELL_CHARACTERS, _MOST_ROWS, _MOST_COLUMNS = 32_767, 1_048_575, 16_384
 CREATOR = "nlpkit"
-"""By this a reader knows that a workbook has a header, and that its blank rows are rows."""
+"""This marks a workbook that nlpkit wrote, which has a header and whose blank rows are data."""
 
-_MEND = "Write .jsonl or .csv."
+_ADVICE = "Write .jsonl or .csv."
 
 
 def write_delimited(path: Path, rows: Iterable[Iterable[Any]], separator: str) -> None:
@@ -41,18 +42,18 @@ def write_delimited(path: Path, rows: Iterable[Iterable[Any]], separator: str) -
 
 def refuse_too_many(rows: int) -> None:
     if rows > _MOST_ROWS:
-        raise NlpkitError(f"There are too many rows for Excel: it holds {_MOST_ROWS:,}. {_MEND}")
+        raise NlpkitError(f"There are too many rows for Excel: it holds {_MOST_ROWS:,}. {_ADVICE}")
 
 
 def fitting_excel(records: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """The same records of cells, up to the first that a workbook can't hold."""
+    """Yield the records, and raise an error at the first that a workbook can't hold."""
     for n, record in enumerate(records, 1):
         refuse_too_many(n)
         if len(record) > _MOST_COLUMNS:
-            raise NlpkitError(f"There are too many columns for Excel. {_MEND}")
+            raise NlpkitError(f"There are too many columns for Excel. {_ADVICE}")
         for name, cell in record.items():
             if len(_escaped(cell)) > _MOST_CELL_CHARACTERS:
-                raise NlpkitError(f"Row {n}'s {name} is too long for an Excel cell. {_MEND}")
+                raise NlpkitError(f"Row {n}'s {name} is too long for an Excel cell. {_ADVICE}")
         yield record
 
 

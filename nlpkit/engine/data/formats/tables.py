@@ -36,7 +36,7 @@ csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
 class Table:
     name: str
     rows: Callable[[], Numbered]
-    """Each row's place, and its cells as a list or a dict, or the error in reading them."""
+    """Yields each row's number, with its cells as a list or a dict, or the error that it caused."""
     format: str
     unit: str = "line"
     delimited: bool = False
@@ -46,7 +46,7 @@ class Table:
     numbers: Sequence[int] = ()
     """Each column's number from 1, where empty columns are left out."""
     has_header: bool | None = None
-    """What the user or the format says. None leaves it to the first rows."""
+    """What the user or the format says. If it is None, the first rows decide."""
     is_ours: bool = False
     """Whether nlpkit wrote it. Then its first row is the header, and every other is a record."""
 
@@ -67,7 +67,7 @@ def line_table(file: DataFile, keeps_blank: bool = True) -> Table:
 
 
 def parallel_table(sources: DataFile, targets: DataFile, names: Sequence[str]) -> Table:
-    """Two files whose lines correspond, as columns with these names."""
+    """Read two files whose lines correspond, as columns with these names."""
 
     def rows() -> Numbered:
         for n, lines in enumerate(zip_longest(sources.lines(), targets.lines()), 1):
@@ -85,7 +85,7 @@ def parallel_table(sources: DataFile, targets: DataFile, names: Sequence[str]) -
 
 
 def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Table:
-    """`names` are lower-case headers, by which a table is told from prose in a text file."""
+    """Read a file of any format. `names` are lower-case headers, which tell a table from prose."""
     if file.binary_format:
         return _binary_table(file)
     sample = _sample(file.lines(clip=_SAMPLE_CHARACTERS))
@@ -101,7 +101,7 @@ def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Ta
     separator = separator or _USUAL_SEPARATORS.get(file.suffix, "")
     quoted = separator not in ("", "\t")
     if separator == "\t":
-        # How quotes are used shows only where there are some.
+        # If the sample has no quotes, take another from the first line that has one.
         from_first_quote = _sample(dropwhile(lambda line: '"' not in line, file.lines()))
         has_quotes = any('"' in line for line in sample)
         quoted = bool(from_first_quote) and _tabs_are_quoted(
@@ -110,7 +110,9 @@ def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Ta
     spaced = quoted and separator != "\t" and _is_spaced("".join(sample), separator)
 
     def rows() -> Numbered:
-        cells = _quoted_rows(file, separator, spaced) if quoted else _plain_rows(file, separator)
+        lines = map(_bare, file.lines())
+        plain = (line.split(separator) if separator else [line] for line in lines)
+        cells = _quoted_rows(file, separator, spaced) if quoted else enumerate(plain, 1)
         # "" is how a program writes an empty text in a table of one column.
         return (
             (n, row if any(map(str.strip, row)) or (quoted and row == [""]) else [])
@@ -123,9 +125,9 @@ def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Ta
 
 
 def _separator_of_our_output(file: DataFile) -> str | None:
-    """The separator, if the file opens exactly as the CSV that `predict` or `search` writes.
+    """The separator, if the file starts exactly as a CSV from `predict` or `search` does.
 
-    That has a byte-order mark, an "output" column, CRLF, and only the quotes that are needed.
+    Such a file has a byte-order mark, an "output" column, CRLF, and only the quotes that are needed.
     """
     if not file.opening.startswith(codecs.BOM_UTF8):
         return None
@@ -153,7 +155,7 @@ def _output_table(file: DataFile, separator: str) -> Table:
 
 
 def names_columns(file: DataFile, names: Collection[str]) -> bool:
-    """Whether it opens with a header, or with a JSON object's keys, of these names."""
+    """Whether the file starts with a header, or a JSON object's keys, that has these names."""
     sample = _sample(file.lines(clip=_SAMPLE_CHARACTERS))
     if _OPENS_JSON.match(opening := "".join(sample[:5])):
         return any(f'"{name}"' in opening.lower() for name in names)
@@ -169,7 +171,7 @@ def _opens_with_header(file: DataFile, sample: list[str], names: Collection[str]
 
 
 def _is_spaced(text: str, separator: str) -> bool:
-    """Typed by hand, with a space after every separator that no quote follows."""
+    """Whether a space or a quote follows every separator, as in a file that was typed by hand."""
     after = set(re.findall(f"{re.escape(separator)}(.)", re.sub('"[^"]*"', '""', text)))
     return after - {'"'} == {" "}
 
@@ -213,9 +215,9 @@ def _bare(line: str) -> str:
 
 
 def _as_row(item: Any) -> Any:
-    return (
-        item if isinstance(item, dict) else list(item) if isinstance(item, list | tuple) else [item]
-    )
+    if isinstance(item, list | tuple):
+        return list(item)
+    return item if isinstance(item, dict) else [item]
 
 
 def _json_table(file: DataFile, sample: list[str]) -> Table:
@@ -269,7 +271,7 @@ def _parse_json(name: str, text: str, first_line: int) -> Any:
 
 
 def _separator(sample: list[str], is_table: bool) -> str | None:
-    """The one that gives most rows the same number of cells, if that is more than one."""
+    """The separator that splits the most rows into the same number of cells, if any splits them."""
     # Prose is full of commas and may be indented, so there only a tab within a line separates.
     lines = [_DECIMAL_COMMA.sub("0", line) if is_table else line.lstrip() for line in sample]
     shares = {}
@@ -283,7 +285,7 @@ def _separator(sample: list[str], is_table: bool) -> str | None:
 
 
 def _tabs_are_quoted(sample: list[str]) -> bool:
-    """Whether quotes are as a spreadsheet writes them. Otherwise they are text, and lines rows."""
+    """Whether a TSV quotes cells as a spreadsheet does. If not, its quotes are ordinary text."""
     try:
         quoted = [cell for row in csv.reader(sample, delimiter="\t", strict=True) for cell in row]
     except csv.Error as error:
@@ -301,11 +303,6 @@ def _tabs_are_quoted(sample: list[str]) -> bool:
     marked = [cell[1:-1] for row in rows for cell in row if cell.startswith('"')]
     needed = bool(marked) and all(set(cell) & set('",') or not cell for cell in marked)
     return needed or all(row[-1].startswith('"') for row in rows)
-
-
-def _plain_rows(file: DataFile, separator: str) -> Numbered:
-    for n, line in enumerate(map(_bare, file.lines()), 1):
-        yield n, line.split(separator) if separator else [line]
 
 
 def _quoted_rows(file: DataFile, separator: str, spaced: bool) -> Numbered:
