@@ -18,7 +18,7 @@ FOREIGN = [("ありがとう", "ja"), ("спасибо", "ru"), ("さような�
 @pytest.fixture
 def run(tiny_bert, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("bert", "other"):
+    for name in ("bert", "tokenizer-model"):
         shutil.copytree(tiny_bert, name)
 
     def stop(progress):
@@ -42,20 +42,22 @@ def weights(result):
 
 @pytest.mark.parametrize("out", ["run", None])
 def test_a_run_resumes_after_its_models_have_moved(out, run):
-    whole = run(out="whole", tokenizer="other")
-    run(stopped=True, out=out, tokenizer="other")
-    moved = {"backbone": shutil.move("bert", "a"), "tokenizer": shutil.move("other", "b")}
+    whole = run(out="whole", tokenizer="tokenizer-model")
+    run(stopped=True, out=out, tokenizer="tokenizer-model")
+    moved = {"backbone": shutil.move("bert", "a"), "tokenizer": shutil.move("tokenizer-model", "b")}
     resumed = run(out=out, **moved)
     assert (resumed.resumed_from, weights(resumed)) == (3, weights(whole))
 
 
-@pytest.mark.parametrize(("role", "folder"), [("backbone", "bert"), ("tokenizer", "other")])
+@pytest.mark.parametrize(
+    ("role", "folder"), [("backbone", "bert"), ("tokenizer", "tokenizer-model")]
+)
 def test_a_changed_vocabulary_is_refused(role, folder, run, tmp_path):
-    run(stopped=True, tokenizer="other")
+    run(stopped=True, tokenizer="tokenizer-model")
     path = tmp_path / folder / "vocab.txt"
     path.write_text(path.read_text("utf-8").replace("你\n我\n", "我\n你\n"), "utf-8")
     with pytest.raises(NlpkitError, match=rf"{role} \(.*differ: vocab.txt\)"):
-        run(tokenizer="other")
+        run(tokenizer="tokenizer-model")
 
 
 def test_changed_weights_are_refused(run, tmp_path):

@@ -127,7 +127,7 @@ def read_table(file: DataFile, names: Collection[str], may_be_prose: bool) -> Ta
 def _separator_of_our_output(file: DataFile) -> str | None:
     """The separator, if the file starts exactly as a CSV from `predict` or `search` does.
 
-    Such a file has a byte-order mark, an "output" column, CRLF, and only the quotes that are needed.
+    Those have a byte-order mark, an "output" column, CRLF, and only the quotes that are needed.
     """
     if not file.opening.startswith(codecs.BOM_UTF8):
         return None
