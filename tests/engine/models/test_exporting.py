@@ -43,7 +43,7 @@ def test_a_tagger(trained):
     model, rows = trained("tag", "bert", max_steps=60)
     folder = nlpkit.export(model.folder, "transformers")
     theirs = transformers.pipeline("ner", str(folder), aggregation_strategy="simple")
-    text = model.questions(rows)[0][0][0]
+    text = rows[0][0]
     spans = [(own["start"], own["end"], own["entity_group"]) for own in theirs(text)]
     assert spans == [(own["start"], own["end"], own["label"]) for own in model.predict(text)] != []
 
