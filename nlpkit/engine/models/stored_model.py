@@ -37,11 +37,11 @@ class StoredModel:
         if self._bridge and not user_path(rest).is_dir():
             self._place = registry().load("backbone", prefix).locate(rest) or rest
         self.folder = find_model(self._place, weights=False)
+        run = RunFolder(self.folder)
+        self.run = run.description() if run.exists() else None
         if self._bridge and not self.backbone_class.is_needed_for(self.config):
             self._bridge = None
             del self.config, self.backbone_class
-        run = RunFolder(self.folder)
-        self.run = run.description() if run.exists() else None
         if run.is_under_way:
             unfinished = f"{name} is an unfinished run, which the command that began it resumes."
             if not self.run:
