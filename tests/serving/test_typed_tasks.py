@@ -34,7 +34,7 @@ def expected(task):
         return {"f1": f1, "accuracy": accuracy_score(wanted, found)}
     if task == "price":
         return {"spearman": spearmanr(list(map(len, TEXTS)), PRICES).statistic}
-    return {"exact-match": 2 / 6}
+    return {"first" if task == "sizes" else "exact-match": 2 / 6}
 
 
 def succeed(*arguments):
@@ -70,7 +70,7 @@ def test_evaluate_scores_each_kind(task, runs):
     assert found["metrics"] == pytest.approx(expected(task))
 
 
-@pytest.mark.parametrize("task", ["themes", "price", "answer"])
+@pytest.mark.parametrize("task", FILES)
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "tsv", "xlsx", "txt", None])
 def test_what_predict_writes_is_scored_as_evaluate_scores_it(task, suffix, runs, tmp_path):
     gold, path = runs / f"{task}.csv", tmp_path / f"out.{suffix or 'txt'}"
@@ -95,6 +95,7 @@ def test_the_report_marks_the_labels_and_numbers_that_are_wrong(runs):
     report = (runs / "themes" / "report.html").read_text("utf-8")
     assert "Mistakes: 2 of 6" in report and "<del>天气</del>" in report
     assert "<ins>职场</ins>" in report
+    assert "Mistakes: 4 of 6" in (runs / "sizes" / "report.html").read_text("utf-8")
     assert "<del>0.125</del>" in (runs / "price" / "report.html").read_text("utf-8")
 
 

@@ -6,6 +6,7 @@ They answer by fixed rules, so that a test knows every output.
 import numpy as np
 
 from nlpkit.core.hooks import hookimpl
+from nlpkit.core.metric import Metric
 from nlpkit.core.task import Column, Example
 from nlpkit.plugins.tasks.encoding import EncodingTask
 
@@ -14,6 +15,19 @@ from nlpkit.plugins.tasks.encoding import EncodingTask
 def register_tasks(register):
     for name in ("Themes", "Price", "Answer", "Sizes"):
         register(name.lower(), f"{__name__}:{name}", "For tests")
+
+
+@hookimpl
+def register_metrics(register):
+    register("first", f"{__name__}:First", "For tests")
+
+
+class First(Metric):
+    takes = dict
+
+    def compute(self, predictions, references):
+        pairs = zip(predictions, references, strict=True)
+        return {"first": np.mean([output["first"] == wanted for output, wanted in pairs])}
 
 
 def themes_of(text):
@@ -57,8 +71,7 @@ class Answer(Ruled):
 
 
 class Sizes(Answer):
+    metrics = ("first",)
+
     def rule(self, text):
         return {"first": text[0], "length": len(text)}
-
-    def best_output(self, output):
-        return output["first"]

@@ -59,7 +59,7 @@ def as_text(value: Any, kind: str) -> str:
     if kind in ("labels", "texts", "messages") or isinstance(value, dict):
         return as_json(value)
     items = value if isinstance(value, list | tuple) else [value]
-    if form := _ITEM_FORMS.get(kind):
+    if (form := _ITEM_FORMS.get(kind)) and all(isinstance(item, dict) for item in items):
         items = [form.format_map({"text": ""} | item) for item in items]
     texts = (as_json(item) if isinstance(item, dict | list) else str(item) for item in items)
     return "\t".join(text.replace("\r", "\\r").replace("\n", "\\n") for text in texts)

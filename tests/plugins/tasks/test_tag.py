@@ -119,7 +119,7 @@ def test_tokens_with_spaces_and_commas_are_kept(content, text, entity, tmp_path)
 
 
 def test_words_are_joined_by_spaces():
-    text, [found] = tagged_text(("in\x02New\x02York", ("O\x02B-LOC\x02I-LOC",)))
+    text, [found] = tagged_text(("in\x02New\x02York", "O\x02B-LOC\x02I-LOC"))
     assert (text, found["text"]) == ("in New York", "New York")
 
 

@@ -27,7 +27,7 @@ def _listed(cell: str | tuple[str, ...]) -> list[str]:
 
 def tagged_text(row: Row) -> tuple[str, list[dict[str, Any]]]:
     """A row of tokens and tags, as text and its spans."""
-    cell, tags = row[0], " ".join(row[1]).replace(TOKEN_SEPARATOR, " ").split()
+    cell, tags = row[0], " ".join(_listed(row[1])).replace(TOKEN_SEPARATOR, " ").split()
     if tags and all(map(str.isdigit, tags)):
         raise NlpkitError("the tags are numbers: replace each by its name, such as O or B-PER")
     if bad := [tag for tag in tags if not TAG.fullmatch(tag)]:
