@@ -8,22 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from nlpkit.cli.shared import (
-    Command,
-    DataCommand,
-    decoder_option,
-    echo,
-    input_option,
-    model_options,
-    on_devices,
-    output_option,
-    print_json,
-    reading_from,
-    reporting,
-    require_stdout,
-    settings_from,
-    task_option,
-)
+import nlpkit
+from nlpkit.cli import options
+from nlpkit.cli.options import Command, DataCommand, reading_from, settings_from
+from nlpkit.cli.shared import echo, on_devices, print_json, reporting, require_stdout, terminal
 from nlpkit.core.errors import NlpkitError
 
 if TYPE_CHECKING:
@@ -55,11 +43,11 @@ def _checking_output(*suffixes: str) -> Callable[[Command], Command]:
 @click.command(cls=DataCommand)
 @click.argument("model")
 @click.argument("texts", nargs=-1, metavar="[TEXT]...")
-@input_option(required=False)
-@output_option
-@task_option
-@decoder_option
-@model_options
+@options.input_file(required=False)
+@options.output
+@options.task
+@options.decoder
+@options.model
 @reporting
 @_checking_output()
 @on_devices
@@ -75,14 +63,12 @@ def predict(
 
     A model that reads pairs takes its TEXTs two by two.
     """
-    from nlpkit.cli import terminal
     from nlpkit.engine.data import outputs
     from nlpkit.engine.inference import bulk
-    from nlpkit.engine.inference.model import load
 
     _check_sources(texts, input_file)
     reading = reading_from(flags)
-    loaded = load(model, **settings_from(flags))
+    loaded = nlpkit.load(model, **settings_from(flags))
     loaded.task.require_predictions()
     width = len(loaded.task.input_columns)
     if len(texts) % width:
@@ -105,20 +91,19 @@ def predict(
 
 @click.command(cls=DataCommand)
 @click.argument("model")
-@input_option(required=True)
+@options.input_file(required=True)
 @click.option("--output", required=True, metavar="FILE.npy")
-@model_options
+@options.model
 @reporting
 @_checking_output(".npy")
 @on_devices
 def embed(model: str, input_file: str, output: str, as_json: bool, **flags: Any) -> None:
     """Write a vector for each row of a file."""
-    from nlpkit.cli import terminal
     from nlpkit.engine.inference import bulk
-    from nlpkit.engine.inference.model import load, read_texts
+    from nlpkit.engine.inference.model import read_texts
 
     inputs = bulk.Inputs(read_texts(input_file, **reading_from(flags)))
-    loaded = load(model, **settings_from(flags))
+    loaded = nlpkit.load(model, **settings_from(flags))
     bulk.embed_to_file(loaded, inputs, output, terminal.counted)
     terminal.err.print(f"Wrote {len(inputs)} vectors of {loaded.dimension} numbers to {output}")
     terminal.show_cut(inputs.cut, len(inputs))
@@ -128,17 +113,14 @@ def embed(model: str, input_file: str, output: str, as_json: bool, **flags: Any)
 
 @click.command(cls=DataCommand)
 @click.argument("model")
-@input_option(required=True)
+@options.input_file(required=True)
 @click.option("--out", required=True, metavar="DIR", help="A new index, or one to add to.")
-@model_options
+@options.model
 @reporting
 def index(model: str, input_file: str, out: str, as_json: bool, **flags: Any) -> None:
     """Embed a collection once, for `nlpkit search`."""
-    from nlpkit.cli import terminal
-    from nlpkit.engine.inference.index import Index
-
     reading = reading_from(flags)
-    collection = Index(out, model, **settings_from(flags))
+    collection = nlpkit.Index(out, model, **settings_from(flags))
     added = collection.add(input_file, track=terminal.counted, **reading)
     terminal.err.print(f"Added {added} rows to {out}, which now has {len(collection)}")
     if as_json:
@@ -148,11 +130,11 @@ def index(model: str, input_file: str, out: str, as_json: bool, **flags: Any) ->
 @click.command(cls=DataCommand)
 @click.argument("folder", metavar="DIR")
 @click.argument("queries", nargs=-1, metavar="[QUERY]...")
-@input_option(required=False)
-@output_option
+@options.input_file(required=False)
+@options.output
 @click.option("-k", "--top-k", "--k", "k", type=int, default=10, help="Results per query (10).")
 @click.option("--model", metavar="MODEL", help="Where the index's model is, if it has moved.")
-@model_options
+@options.model
 @reporting
 @_checking_output()
 def search(
@@ -166,10 +148,8 @@ def search(
     **flags: Any,
 ) -> None:
     """Find an index's nearest rows to each QUERY, or row of a file."""
-    from nlpkit.cli import terminal
     from nlpkit.engine.data import outputs
     from nlpkit.engine.inference import bulk
-    from nlpkit.engine.inference.index import Index
     from nlpkit.engine.inference.model import read_texts
 
     _check_sources(queries, input_file)
@@ -178,7 +158,7 @@ def search(
         outputs.refuse_unfit(output, inputs.records(), len(inputs))
     else:
         require_stdout()
-    collection = Index(folder, model, **settings_from(flags))
+    collection = nlpkit.Index(folder, model, **settings_from(flags))
     counts = collection.model.characters_embedded(inputs.rows(), "query")
     found = collection.stream(inputs.rows(), k)
     records = inputs.with_results(map(outputs.results_of, found, counts))
@@ -194,7 +174,6 @@ def search(
 
 
 def _check_sources(texts: tuple[str, ...], input_file: str | None) -> None:
-    from nlpkit.cli import terminal
 
     if bool(texts) == bool(input_file):
         raise NlpkitError("Give either texts or --input FILE.")
@@ -203,7 +182,6 @@ def _check_sources(texts: tuple[str, ...], input_file: str | None) -> None:
 
 
 def _report_written(inputs: "Inputs", output: str, as_json: bool) -> None:
-    from nlpkit.cli import terminal
 
     terminal.err.print(f"Wrote {len(inputs)} record{'s' * (len(inputs) != 1)} to {output}")
     terminal.show_cut(inputs.cut, len(inputs))

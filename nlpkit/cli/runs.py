@@ -5,23 +5,11 @@ from typing import Any
 
 import click
 
+import nlpkit
+from nlpkit.cli import options
+from nlpkit.cli.options import DataCommand, reading_from, settings_from
 from nlpkit.cli.settings_help import TaskCommand
-from nlpkit.cli.shared import (
-    DataCommand,
-    decoder_option,
-    metric_option,
-    model_options,
-    part_options,
-    print_json,
-    reading_from,
-    reading_options,
-    reporting,
-    require_stdout,
-    set_option,
-    settings_from,
-    task_option,
-    training_options,
-)
+from nlpkit.cli.shared import print_json, reporting, require_stdout, terminal
 from nlpkit.core.errors import NlpkitError
 
 _WHAT_VARIES = "Only --backbone, --tokenizer, --decoder and --seed can be compared."
@@ -36,8 +24,8 @@ class _CompareCommand(TaskCommand):
 @click.argument("task")
 @click.option("--out", metavar="DIR", help="Default: runs/TASK-TIME.")
 @click.option("--overwrite", is_flag=True, help="Replace the run that --out holds.")
-@part_options(several=False)
-@training_options
+@options.parts(several=False)
+@options.training
 @reporting
 def run(task: str, as_json: bool, **flags: Any) -> None:
     """Train TASK, evaluate it, show samples and save it.
@@ -45,11 +33,8 @@ def run(task: str, as_json: bool, **flags: Any) -> None:
     With no --train, the task's demo runs. If it is stopped, the same command resumes it.
     `nlpkit run TASK --help` adds the task's settings.
     """
-    from nlpkit.cli import terminal
-    from nlpkit.engine.training import runs
-
     with terminal.training_progress() as on_step:
-        result = runs.run(task, on_step=on_step, **settings_from(flags))
+        result = nlpkit.run(task, on_step=on_step, **settings_from(flags))
     if as_json:
         print_json({**result.summary(), "path": str(result.path)})
     else:
@@ -58,16 +43,13 @@ def run(task: str, as_json: bool, **flags: Any) -> None:
 
 @click.command(cls=TaskCommand)
 @click.argument("task")
-@part_options(several=False)
-@training_options
+@options.parts(several=False)
+@options.training
 @reporting
 def check(task: str, as_json: bool, **flags: Any) -> None:
     """Show how TASK would read the data, and what looks wrong in it. No weights are loaded."""
-    from nlpkit.cli import terminal
-    from nlpkit.engine.training import checking
-
     require_stdout()
-    report = checking.check(task, **settings_from(flags))
+    report = nlpkit.check(task, **settings_from(flags))
     if as_json:
         return print_json(report)
     for name in ("train", "dev", "test"):
@@ -79,8 +61,8 @@ def check(task: str, as_json: bool, **flags: Any) -> None:
 @click.command(cls=_CompareCommand)
 @click.argument("task")
 @click.option("--out", metavar="DIR", help="Default: runs/compare-TASK-ID.")
-@part_options(several=True)
-@training_options
+@options.parts(several=True)
+@options.training
 @reporting
 def compare(task: str, as_json: bool, **flags: Any) -> None:
     """Compare backbones, tokenizers, decoders or seeds on TASK.
@@ -88,14 +70,12 @@ def compare(task: str, as_json: bool, **flags: Any) -> None:
     Each combination is trained and scored, and one table shows them all. The same command resumes a
     stopped comparison.
     """
-    from nlpkit.cli import terminal
     from nlpkit.engine.evaluation import report
-    from nlpkit.engine.training import comparing
 
     if len(settings_from({"pairs": flags["pairs"]})) < len(set(flags["pairs"])):
         raise NlpkitError(f"A key is given twice to --set. {_WHAT_VARIES}")
     with terminal.training_progress() as on_step:
-        comparison = comparing.compare(task, on_step=on_step, **settings_from(flags))
+        comparison = nlpkit.compare(task, on_step=on_step, **settings_from(flags))
     if as_json:
         return print_json({"path": str(comparison.path), "results": comparison.results})
     title = f"{comparison.results[0]['rows']} held-out rows, with 95% intervals"
@@ -106,19 +86,16 @@ def compare(task: str, as_json: bool, **flags: Any) -> None:
 @click.command(cls=DataCommand)
 @click.argument("model")
 @click.option("--data", required=True, metavar="FILE", help="Inputs and references.")
-@task_option
-@metric_option
-@decoder_option
-@model_options
+@options.task
+@options.metric
+@options.decoder
+@options.model
 @reporting
 def evaluate(model: str, data: str, as_json: bool, **flags: Any) -> None:
     """Score MODEL on a labelled file."""
-    from nlpkit.cli import terminal
-    from nlpkit.engine.inference.model import load
-
     require_stdout()
     reading = reading_from(flags)
-    evaluation = load(model, **settings_from(flags)).evaluate(data, **reading)
+    evaluation = nlpkit.load(model, **settings_from(flags)).evaluate(data, **reading)
     if as_json:
         print_json(evaluation.summary())
     else:
@@ -131,13 +108,12 @@ def evaluate(model: str, data: str, as_json: bool, **flags: Any) -> None:
 @click.option("--references", required=True, metavar="FILE", help="Lines, or a table.")
 @click.option("--columns", metavar="A,B", help="The predictions' column, then the references'.")
 @click.option("--kind", metavar="KIND", help="Read both as this kind of column, such as labels.")
-@reading_options
-@set_option
+@options.reading
+@options.pairs
 @reporting
 def score(predictions: str, references: str, as_json: bool, **flags: Any) -> None:
     """Score a file of predictions against a file of references."""
-    from nlpkit.cli import terminal
-    from nlpkit.engine.evaluation import scored_files, scoring
+    from nlpkit.engine.evaluation import scored_files
     from nlpkit.engine.settings import make_metrics
 
     require_stdout()
@@ -146,7 +122,7 @@ def score(predictions: str, references: str, as_json: bool, **flags: Any) -> Non
     predicted, wanted = scored_files.read_scored_files(
         predictions, references, scores_text, **reading
     )
-    scores = scoring.score(predictions=predicted, references=wanted, **settings)
+    scores = nlpkit.score(predictions=predicted, references=wanted, **settings)
     if as_json:
         print_json({"metrics": scores, "rows": len(wanted)})
     else:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from nlpkit.cli.shared import DataCommand
+from nlpkit.cli.options import DataCommand
 from nlpkit.core.errors import NlpkitError
 
 

@@ -1,112 +1,33 @@
-"""Options and error handling that the commands share."""
+"""What every command shares: error handling, printing, and running on several devices."""
 
 import json
 import sys
-from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from nlpkit.cli.options import Command, devices
 from nlpkit.core.errors import NlpkitError
 
-Command = Callable[..., None]
 
-# --set can't take these, as they are arguments of the functions that the commands call.
-_NOT_SETTINGS = {
-    *("task", "model", "models", "path", "on_step", "overwrite", "to"),
-    *("predictions", "references", "host", "port", "api_key", "announce"),
-}
+class _Lazy:
+    """Stands for a module that is imported on first use, so that --help starts at once."""
 
+    def __init__(self, module: str) -> None:
+        self._module = module
 
-class DataCommand(click.Command):
-    """Refuses a file option that is given twice, as click would silently keep only the last."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        for option in given:
-            if given.count(option) > 1 and not option.multiple and (why := self.why_once(option)):
-                ctx.fail(f"{option.opts[0]} is given twice. {why}")
-        return super().parse_args(ctx, args)
-
-    def why_once(self, option: click.Parameter) -> str | None:
-        if option.name in ("train", "dev", "test", "data", "input_file"):
-            return "To read several files, put them in a folder and give that."
-        return "It takes one file." if (option.metavar or "").startswith("FILE") else None
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module(self._module), name)
 
 
-def _options(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    def apply(command: Command) -> Command:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return apply
-
-
-set_option = click.option("--set", "pairs", multiple=True, metavar="KEY=VALUE", help="Any setting.")
-metric_option = click.option(
-    "--metric", multiple=True, metavar="NAME", help="See `nlpkit list metrics`. Repeat for several."
-)
-task_option = click.option("--task", metavar="TASK", help="The task that the model must be for.")
-decoder_option = click.option("--decoder", metavar="NAME", help="See `nlpkit list decoders`.")
-devices_option = click.option("--devices", type=int, help="Processes to run, one for each GPU.")
-columns_option = click.option(
-    "--columns", metavar="A,B", help="Names, or numbers from 1, in the task's order."
-)
-output_option = click.option(
-    "--output", metavar="FILE", help=".jsonl, .json, .csv, .tsv, .xlsx or .txt."
-)
-machine_options = _options(
-    click.option("--backend", metavar="torch|paddle", help="Default: the one that is installed."),
-    click.option("--device", metavar="auto|cpu|gpu", help="auto takes a GPU if there is one."),
-    click.option(
-        "--precision", metavar="auto|fp32|bf16|fp16|int8", help="auto is the fastest float."
-    ),
-    set_option,
-)
-reading_options = _options(
-    click.option("--encoding", metavar="NAME", help="Default: UTF-8, GB18030 or UTF-16."),
-    click.option("--header/--no-header", default=None, help="Whether the first row names columns."),
-    click.option("--sheet", metavar="NAME", help="The sheet to read, of a workbook with several."),
-)
-model_options = _options(columns_option, reading_options, machine_options)
-training_options = _options(
-    click.option("--train", metavar="FILE", help="A file, a folder, or - for standard input."),
-    click.option("--dev", metavar="FILE", help="Picks the best checkpoint. Default: split off."),
-    click.option("--test", metavar="FILE", help="Scored once, by the best checkpoint."),
-    click.option("--layers", type=int, help="Keep only the backbone's first layers."),
-    metric_option,
-    click.option("--epochs", type=int, help="Passes over the training data."),
-    click.option("--max-steps", type=int, help="Train this many steps, whatever --epochs is."),
-    click.option("--batch-size", type=int, help="Examples per optimizer step, over all devices."),
-    click.option("--lr", type=float, help="The peak learning rate."),
-    click.option("--config", metavar="FILE.toml", help="Settings. Flags win over it."),
-    devices_option,
-    model_options,
-)
-
-
-def input_option(required: bool) -> Callable[[Command], Command]:
-    text = "A file, a folder, or - for standard input."
-    return click.option("--input", "input_file", required=required, metavar="FILE", help=text)
-
-
-def part_options(several: bool) -> Callable[[Command], Command]:
-    more = " Repeat for several." * several
-    helps = {
-        "--backbone": ("NAME|DIR", "A short name, a hub name, a folder, or BRIDGE:NAME."),
-        "--tokenizer": ("NAME|DIR", "See `nlpkit list tokenizers`; or a model, to borrow its own."),
-        "--decoder": ("NAME", "See `nlpkit list decoders`."),
-        "--seed": ("N", "For the data's order, noise and dropout."),
-    }
-    return _options(
-        *(
-            click.option(flag, metavar=value, multiple=several, help=text + more)
-            for flag, (value, text) in helps.items()
-        )
-    )
+if TYPE_CHECKING:
+    from nlpkit.cli import terminal as terminal
+    from nlpkit.engine import interruption, processes
+else:
+    terminal = _Lazy("nlpkit.cli.terminal")
+    interruption, processes = _Lazy("nlpkit.engine.interruption"), _Lazy("nlpkit.engine.processes")
 
 
 def reporting(command: Command) -> Command:
@@ -116,13 +37,9 @@ def reporting(command: Command) -> Command:
     @click.option("--debug", is_flag=True, help="Show tracebacks.")
     @wraps(command)
     def guarded(debug: bool, **arguments: Any) -> None:
-        from nlpkit.cli import terminal
-        from nlpkit.engine.interruption import Signals
-        from nlpkit.engine.processes import place
-
-        terminal.show_messages(quiet=place().rank > 0)
+        terminal.show_messages(quiet=processes.place().rank > 0)
         try:
-            with Signals():
+            with interruption.Signals():
                 command(**arguments)
         except KeyboardInterrupt as stopped:
             terminal.err.print(str(stopped) or "Stopped.", style="yellow")
@@ -145,11 +62,9 @@ def reporting(command: Command) -> Command:
 def on_devices(command: Command) -> Command:
     """With --devices, or under a launcher, every process runs the command and the first writes."""
 
-    @devices_option
+    @devices
     @wraps(command)
     def shared(**arguments: Any) -> None:
-        from nlpkit.engine import processes
-
         here, asked = processes.place(), arguments["devices"] or 1
         if here.world > 1:
             command(**arguments | {"devices": here.world})
@@ -163,34 +78,8 @@ def on_devices(command: Command) -> Command:
 
 
 def _call(module: str, name: str, arguments: dict[str, Any]) -> None:
-    from nlpkit.cli import terminal
-    from nlpkit.engine.processes import place
-
-    terminal.err.quiet = place().rank > 0
+    terminal.err.quiet = processes.place().rank > 0
     getattr(import_module(module), name).callback.__wrapped__(**arguments)
-
-
-def reading_from(flags: dict[str, Any]) -> dict[str, Any]:
-    """Remove and return the flags that say how a file is read."""
-    taken = {key: flags.pop(key, None) for key in ("encoding", "header", "sheet")}
-    given = {key: value for key, value in taken.items() if value is not None}
-    return given | {"columns": flags.pop("columns")}
-
-
-def settings_from(flags: dict[str, Any]) -> dict[str, Any]:
-    """Merge --set with the other flags. Its values stay text, for each setting to convert."""
-    settings: dict[str, Any] = {}
-    for pair in flags.pop("pairs"):
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise NlpkitError(f"--set takes KEY=VALUE, not '{pair}'.")
-        key = key.strip().replace("-", "_")
-        if key in _NOT_SETTINGS:
-            raise NlpkitError(f"Unknown setting '{key}'.")
-        settings[key] = value
-    if flags.get("metric"):
-        flags["metric"] = ",".join(flags["metric"])
-    return settings | {key: value for key, value in flags.items() if value not in (None, ())}
 
 
 def print_json(value: dict[str, Any]) -> None:
@@ -205,9 +94,7 @@ def require_stdout() -> None:
 
 def echo(text: str) -> None:
     """Print to stdout. With several processes, only the first one prints."""
-    from nlpkit.engine.processes import place
-
-    if place().rank:
+    if processes.place().rank:
         return
     require_stdout()
     try:

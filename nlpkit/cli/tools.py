@@ -4,14 +4,10 @@ from typing import Any
 
 import click
 
-from nlpkit.cli.shared import (
-    decoder_option,
-    machine_options,
-    print_json,
-    reporting,
-    settings_from,
-    task_option,
-)
+import nlpkit
+from nlpkit.cli import options
+from nlpkit.cli.options import settings_from
+from nlpkit.cli.shared import print_json, reporting, terminal
 from nlpkit.core.errors import NlpkitError
 
 
@@ -22,19 +18,17 @@ from nlpkit.core.errors import NlpkitError
     "--port", type=click.IntRange(0, 65535), default=8000, help="8000; 0 takes a free one."
 )
 @click.option("--api-key", envvar="NLPKIT_API_KEY", metavar="KEY", help="Or set NLPKIT_API_KEY.")
-@task_option
-@decoder_option
-@machine_options
+@options.task
+@options.decoder
+@options.machine
 @reporting
 def serve(
     models: tuple[str, ...], host: str, port: int, api_key: str | None, as_json: bool, **flags: Any
 ) -> None:
     """Serve models and indexes over HTTP, with a page to try them."""
-    from importlib.util import find_spec
+    from nlpkit.engine.installation import has_extra
 
-    from nlpkit.cli import terminal
-
-    if not all(map(find_spec, ("fastapi", "greenlet", "httptools", "uvicorn"))):
+    if not has_extra("serve"):
         raise NlpkitError('Serving is an extra. In a clone of nlpkit, run: pip install ".[serve]"')
     from nlpkit.serving import server
 
@@ -50,15 +44,13 @@ def serve(
 @click.argument("model")
 @click.option("--to", required=True, metavar="transformers|sentence-transformers|paddlenlp")
 @click.option("--out", "--output", metavar="DIR", help="Default: MODEL-LIBRARY.")
-@task_option
-@decoder_option
-@machine_options
+@options.task
+@options.decoder
+@options.machine
 @reporting
 def export(model: str, as_json: bool, **flags: Any) -> None:
     """Write MODEL as a folder that another library loads."""
-    from nlpkit.engine.models import exporting
-
-    path = exporting.export(model, **settings_from(flags))
+    path = nlpkit.export(model, **settings_from(flags))
     if as_json:
         return print_json({"path": str(path)})
     click.echo(f"Wrote {path}")
@@ -92,7 +84,6 @@ def list_(kind: str | None, as_json: bool) -> None:
 
     KIND is tasks, backbones, tokenizers, decoders, metrics or backends.
     """
-    from nlpkit.cli import terminal
     from nlpkit.engine.installation import listing
 
     if as_json:
@@ -105,7 +96,6 @@ def list_(kind: str | None, as_json: bool) -> None:
 @reporting
 def doctor(as_json: bool) -> None:
     """Show what this installation can do, and how to add the rest."""
-    from nlpkit.cli import terminal
     from nlpkit.engine.installation import diagnose
 
     report = diagnose()

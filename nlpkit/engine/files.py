@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from nlpkit.core.errors import NlpkitError
 
 LOCK = ".lock"
@@ -36,6 +38,15 @@ def writing(path: Path) -> Iterator[None]:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "space" in str(error)
         advice = " Free some space, then run the same command again." * full
         raise NlpkitError(f"Can't write {path}: {error.strerror or error}.{advice}") from error
+
+
+def take_lock(path: Path, busy: str) -> filelock.BaseFileLock:
+    """Lock `path` at once, or refuse with the message `busy`. The caller releases it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return filelock.FileLock(path).acquire(timeout=0).lock
+    except filelock.Timeout as error:
+        raise NlpkitError(busy) from error
 
 
 def real_file(path: Path) -> Path:

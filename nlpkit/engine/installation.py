@@ -8,6 +8,12 @@ from typing import Any
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.registry import KINDS, Entry, registry
 
+_EXTRAS = {
+    "serve": ("fastapi", "greenlet", "httptools", "uvicorn"),
+    "transformers": ("transformers",),
+    "paddlenlp": ("paddlenlp",),
+}
+
 
 def listing(wanted: str | None = None) -> dict[str, dict[str, str]]:
     """Names and summaries under each kind's plural, and any plugins that failed to import."""
@@ -25,11 +31,8 @@ def _about(entry: Entry) -> str:
     return entry.summary + ("" if entry.installed else f" (not installed: {entry.install_command})")
 
 
-_EXTRAS = {
-    "serve": ("fastapi", "greenlet", "uvicorn"),
-    "transformers": ("transformers",),
-    "paddlenlp": ("paddlenlp",),
-}
+def has_extra(name: str) -> bool:
+    return all(map(find_spec, _EXTRAS[name]))
 
 
 def diagnose() -> dict[str, Any]:
@@ -49,9 +52,9 @@ def diagnose() -> dict[str, Any]:
         "backends": {entry.name: _backend(entry) for entry in registry().entries("backend")},
         "extras": {
             name: {"installed": True}
-            if all(map(find_spec, modules))
+            if has_extra(name)
             else {"installed": False, "install": f'pip install ".[{name}]"'}
-            for name, modules in _EXTRAS.items()
+            for name in _EXTRAS
         },
         "plugins": plugins | {name: {"error": e} for name, e in registry().failures.items()},
     }

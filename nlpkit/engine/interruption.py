@@ -11,11 +11,8 @@ class Interrupted(KeyboardInterrupt):
     """The work was stopped by a signal. The message says what was saved."""
 
     def __init__(self, message: str = "Stopped.", number: int = signal.SIGINT) -> None:
-        super().__init__(message, number)
-        self.message, self.number = message, number
-
-    def __str__(self) -> str:
-        return self.message
+        super().__init__(message)
+        self.number = number
 
 
 class Signals:

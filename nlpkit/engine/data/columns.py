@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 from nlpkit.core.data import Column
 from nlpkit.core.errors import NlpkitError
 
+logger = logging.getLogger(__name__)
+
 ID_NAMES = {"id", "index", "idx", "no", "qid", "unnamed:_0", "序号", "编号"}
 LABEL_NAMES = {
     *("label", "labels", "tag", "tags", "category", "class", "sentiment", "intent", "topic"),
@@ -24,6 +26,11 @@ TEXT_NAMES = {
 METADATA_NAMES = {"date", "time", "url", "author", "note", "notes", "split", "日期", "时间", "备注"}
 COMMON_NAMES = ID_NAMES | LABEL_NAMES | TEXT_NAMES | METADATA_NAMES
 
+ColumnChoice: TypeAlias = str | int | Sequence[str | int] | None
+
+ID = re.compile(r"[A-Za-z]{0,8}[-_]?[0-9]+(\.0)?|[0-9a-f-]{16,}")
+NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+UNLABELLED = "Unlabelled rows can't be scored or trained on: get outputs with `nlpkit predict`."
 _ID_OF = re.compile(r"(.+)_(?:id|idx|index)|(.+?)(?:编号|序号)|([^\0-\x7f]+)id")
 
 
@@ -45,15 +52,6 @@ def _column_role(column: Column) -> str | None:
     if column.kind in (None, "texts"):
         return role(column.name)
     return "text" if column.kind in ("text", "messages") else "label"
-
-
-logger = logging.getLogger(__name__)
-
-ColumnChoice: TypeAlias = str | int | Sequence[str | int] | None
-
-ID = re.compile(r"[A-Za-z]{0,8}[-_]?[0-9]+(\.0)?|[0-9a-f-]{16,}")
-NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?\s*")
-UNLABELLED = "Unlabelled rows can't be scored or trained on: get outputs with `nlpkit predict`."
 
 
 def chosen(choice: ColumnChoice) -> list[str]:

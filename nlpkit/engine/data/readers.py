@@ -12,17 +12,9 @@ from nlpkit.engine.data.cells import as_row, input_cells
 from nlpkit.engine.data.columns import ColumnChoice, Layout, Sample, chosen, known_names
 from nlpkit.engine.data.datasets import Dataset, Folder
 from nlpkit.engine.data.datasets import Rows as Rows
-from nlpkit.engine.data.formats import limits
+from nlpkit.engine.data.formats import limits, tables
 from nlpkit.engine.data.formats.data_file import DataFile
 from nlpkit.engine.data.formats.python_rows import iterate_rows as iterate_rows
-from nlpkit.engine.data.formats.tables import (
-    Table,
-    line_table,
-    names_columns,
-    parallel_table,
-    read_table,
-    table_of,
-)
 from nlpkit.engine.files import user_path
 
 Data: TypeAlias = str | Path | Iterable[Any]
@@ -51,14 +43,16 @@ def labelled_dataset(
         if targets:
             table = _parallel(file, DataFile(targets, **reading), task.columns)
         elif len(task.columns) == 1 and _is_lines(file, choice, names):
-            table = line_table(file, keeps_blank=False)
+            table = tables.line_table(file, keeps_blank=False)
         elif not file.binary_format and (own := _parsed_by(task, file, choice)):
             numbered = [(n, list(row)) for n, row in own.items()]
-            table = Table(file.name, lambda: iter(numbered), "the task's own", has_header=False)
+            table = tables.Table(
+                file.name, lambda: iter(numbered), "the task's own", has_header=False
+            )
             columns = range(1, len(task.columns) + 1)
         else:
             _refuse_fasttext(file)
-            table = read_table(file, names, _is_one(task.columns))
+            table = tables.read_table(file, names, _is_one(task.columns))
         return Dataset(table, task.columns, columns, file=file, skip_bad=skip_bad)
 
     if isinstance(data, str | Path):
@@ -67,7 +61,7 @@ def labelled_dataset(
     required = sum(not column.optional for column in task.columns)
     if items and isinstance(items[0], list) and required <= len(items[0]) <= len(task.columns):
         choice = choice or range(1, len(items[0]) + 1)
-    table = table_of("The data", items, "row", header=reading.get("header"))
+    table = tables.table_of("The data", items, "row", header=reading.get("header"))
     return Dataset(table, task.columns, choice, skip_bad=skip_bad)
 
 
@@ -81,7 +75,9 @@ def input_dataset(
     """Inputs to predict. Each of `columns` is required, and the data may also have `others`."""
     columns = _required(columns)
     if not isinstance(data, str | Path):
-        table = table_of("The input", iterate_rows(data), "row", header=reading.get("header"))
+        table = tables.table_of(
+            "The input", iterate_rows(data), "row", header=reading.get("header")
+        )
         return Dataset(table, columns, choice, others)
 
     def read(path: str | Path, targets: Path | None = None) -> Dataset:
@@ -104,8 +100,8 @@ def input_file(
 ) -> Dataset:
     file, names = DataFile(path, **reading), known_names([*columns, *others], choice)
     if len(columns) == 1 and _is_lines(file, choice, names):
-        return Dataset(line_table(file), columns, file=file)
-    table = read_table(file, names, _is_one(columns))
+        return Dataset(tables.line_table(file), columns, file=file)
+    table = tables.read_table(file, names, _is_one(columns))
     return Dataset(table, columns, choice, others, file=file, keeps_blank=True, usage=usage)
 
 
@@ -154,13 +150,13 @@ def _is_lines(file: DataFile, choice: ColumnChoice, names: Collection[str]) -> b
     """For one column, a .txt is one text a line. So is a pipe, unless it names its columns."""
     if choice or file.binary_format or file.header:
         return False
-    return file.suffix in (".txt", ".md") if file.suffix else not names_columns(file, names)
+    return file.suffix in (".txt", ".md") if file.suffix else not tables.names_columns(file, names)
 
 
-def _parallel(sources: DataFile, targets: DataFile, columns: Sequence[Column]) -> Table:
+def _parallel(sources: DataFile, targets: DataFile, columns: Sequence[Column]) -> tables.Table:
     required = [column for column in columns if not column.optional]
     first, second, *_ = required if len(required) > 1 else columns
-    return parallel_table(sources, targets, [first.name, second.name])
+    return tables.parallel_table(sources, targets, [first.name, second.name])
 
 
 def _refuse_fasttext(file: DataFile) -> None:

@@ -10,8 +10,8 @@ from rapidfuzz.distance import Levenshtein, Prefix
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.engine.data.outputs import as_text, scored_text
-from nlpkit.engine.evaluation.intervals import Examples, row_merit
-from nlpkit.engine.evaluation.scoring import both_inputs
+from nlpkit.engine.evaluation.intervals import Examples
+from nlpkit.engine.evaluation.scoring import apply_metrics, both_inputs
 from nlpkit.helpers.labels import comparable, label_list
 
 Runs = list[tuple[str, bool]]
@@ -23,7 +23,8 @@ _SHOWN, _LONGEST_SHOWN, _CONTEXT = 50, 600, 100
 def find_mistakes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, Any]:
     name, metric = next(iter(metrics.items()))
     outputs = [example["output"] for example in examples]
-    predicted, wanted = both_inputs(name, metric, outputs, [e["reference"] for e in examples])
+    references = [example["reference"] for example in examples]
+    predicted, wanted = both_inputs(name, metric, outputs, references)
     kind = metric.output_kind or "label"
     # A classifier's labels, such as stars, are compared as numbers. Other scores are ranked.
     are_classes = kind != "number" and all(isinstance(output, dict) for output in outputs)
@@ -36,7 +37,8 @@ def find_mistakes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str
     else:
         pairs = enumerate(zip(predicted, wanted, strict=True))
         differing = (n for n, pair in pairs if not _is_same(metric, *pair))
-        merits = {n: row_merit(name, metric, examples[n]) for n in differing}
+        only = {name: metric}
+        merits = {n: apply_metrics(only, [outputs[n]], [references[n]])[1] for n in differing}
         perfect = 1 if metric.higher_is_better else 0
         merits = {n: merit for n, merit in merits.items() if merit != perfect}
     worst = sorted(merits, key=merits.__getitem__)[:_SHOWN]

@@ -15,7 +15,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
 import usearch.index
 
@@ -26,7 +25,7 @@ from nlpkit.engine.data.columns import ColumnChoice
 from nlpkit.engine.data.outputs import as_json, with_count
 from nlpkit.engine.data.readers import Data
 from nlpkit.engine.data.row_store import RowStore
-from nlpkit.engine.files import LOCK, refuse_occupied, replacing, user_path, writing
+from nlpkit.engine.files import LOCK, refuse_occupied, replacing, take_lock, user_path, writing
 from nlpkit.engine.inference.model import Model, load, read_texts
 from nlpkit.engine.models.checkpoints import weight_files
 from nlpkit.engine.models.fingerprints import differing_files, digest, fingerprint
@@ -184,20 +183,18 @@ class Index:
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / LOCK, timeout=0)
+            busy = f"Another process is adding to {self.path}. Wait for it."
+            lock = take_lock(self.path / LOCK, busy)
             try:
-                with lock, closing(sqlite3.connect(self.path / _ROWS)) as database:
+                with closing(sqlite3.connect(self.path / _ROWS)) as database:
                     for leftover in self.path.glob(f".{_VECTORS}.*.partial"):
                         leftover.unlink()
                     yield database
-            except filelock.Timeout as error:
-                raise NlpkitError(
-                    f"Another process is adding to {self.path}. Wait for it."
-                ) from error
             except (sqlite3.Error, RuntimeError) as error:
                 hint = " Is the disk full, or the size of a file limited?" * ("disk" in str(error))
                 raise NlpkitError(f"Can't add to {self.path}: {error}.{hint}") from error
+            finally:
+                lock.release()
 
     def _read_description(self) -> dict[str, Any] | None:
         if not (self.path / _VECTORS).exists():

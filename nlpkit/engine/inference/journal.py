@@ -12,8 +12,7 @@ from typing import BinaryIO
 
 import filelock
 
-from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.files import create_like, real_file, writing
+from nlpkit.engine.files import create_like, real_file, take_lock, writing
 
 logger = logging.getLogger(__name__)
 
@@ -61,12 +60,8 @@ def journal_for(output: Path, job: str) -> Iterator[Journal]:
     with writing(output):
         output = real_file(output)
         path = output.with_name(f".{output.name}.resume")
-        lock = _lock_of(path)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except filelock.Timeout as error:
-            raise NlpkitError(f"Another process is writing {output}. Wait for it.") from error
+        busy = f"Another process is writing {output}. Wait for it."
+        lock = take_lock(path.with_suffix(".lock"), busy)
         for leftover in output.parent.glob(f".{glob.escape(output.name)}.*.partial"):
             leftover.unlink()
         digest = hashlib.sha256(job.encode()).digest()
@@ -95,10 +90,6 @@ def journal_for(output: Path, job: str) -> Iterator[Journal]:
         lock.release()
 
 
-def _lock_of(journal: Path) -> filelock.BaseFileLock:
-    return filelock.FileLock(journal.with_suffix(".lock"), timeout=0)
-
-
 def _take_over(path: Path, digest: bytes) -> None:
     """Use what the same job left under another output's name, unless it is still running."""
     for other in sorted(path.parent.glob(".*.resume"), key=lambda other: other != path):
@@ -107,7 +98,7 @@ def _take_over(path: Path, digest: bytes) -> None:
                 if file.read(len(digest)) != digest:
                     continue
             if other != path:
-                with _lock_of(other) as lock:
+                with filelock.FileLock(other.with_suffix(".lock"), timeout=0) as lock:
                     other.replace(path)
                     Path(lock.lock_file).unlink(missing_ok=True)
             return

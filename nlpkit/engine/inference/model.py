@@ -169,9 +169,9 @@ class Model:
     def mistakes(self, evaluation: Evaluation) -> dict[str, Any]:
         """Count the wrong outputs, and find the worst ones by the first metric."""
         references = [example["reference"] for example in evaluation.examples]
-        return (
-            find_mistakes(self.metrics_for(references), evaluation.examples) if references else {}
-        )
+        if not references:
+            return {}
+        return find_mistakes(self.metrics_for(references), evaluation.examples)
 
     def count_questions(self, rows: list[Row]) -> int:
         if self.task.self_supervised:
@@ -181,12 +181,10 @@ class Model:
     def questions(self, rows: list[Row]) -> tuple[list[Row], list[Any]]:
         inputs, references = self.task.questions(self.task.expand(rows, self.task.settings))
         references = plain(references)
-        if len(inputs[0]) != len(self.task.input_columns):
+        if (found := len(inputs[0])) != (needed := len(self.task.input_columns)):
             raise NlpkitError(
-                f"The model reads {len(self.task.input_columns)} texts a row, and the data to "
-                f"score has {len(inputs[0])}. Check its columns, or pass --columns."
-                + f" {UNLABELLED}"
-                * (len(inputs[0]) < len(self.task.input_columns))
+                f"The model reads {needed} texts a row, and the data to score has {found}. Check "
+                "its columns, or pass --columns." + f" {UNLABELLED}" * (found < needed)
             )
         for name, metric in self.metrics_for(references).items():
             sample = metric_inputs(name, metric, references, "reference")[:1]
@@ -231,16 +229,8 @@ class Model:
             for row, a, b in zip(inputs, outputs, references, strict=True)
         ]
         cut = sum(count is not None for count in counts)
-        return Evaluation(
-            len(inputs),
-            scores,
-            baseline,
-            task.baseline_name,
-            merit,
-            examples,
-            cut,
-            self.output_kind,
-        )
+        name, kind = task.baseline_name, self.output_kind
+        return Evaluation(len(inputs), scores, baseline, name, merit, examples, cut, kind)
 
     def _labelled(self, output: Any) -> Any:
         """A dict may hold its value under the reference column's name. The engine reads "label"."""
@@ -280,9 +270,8 @@ class Model:
 
     def _input_chunks(self, inputs: Iterable[Any]) -> Iterator[list[Row]]:
         task = self.task
-        size = (
-            _GENERATED_CHUNK_ROWS if task.predicts_tokens() else _CHUNK_ROWS
-        ) * task.backend.world
+        each = _GENERATED_CHUNK_ROWS if task.predicts_tokens() else _CHUNK_ROWS
+        size = each * task.backend.world
         if labels := task.facts.get("labels"):  # an output may have a probability for each
             size = min(size, _CHUNK_PROBABILITIES // len(labels) or 1)
         return _chunks(inputs, task.input_columns, size, task.columns[-1:])

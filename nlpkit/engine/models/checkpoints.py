@@ -17,7 +17,7 @@ from nlpkit.core.registry import registry
 from nlpkit.core.tokens import Array
 from nlpkit.engine.files import replacing, write_json
 from nlpkit.engine.models.pickles import read_paddle_file, read_torch_file
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.model_files import read_json
 
 CONFIG_FILES = ("config.json", "model_config.json", "ernie_config*.json", "bert_config*.json")
 _OLD_KEYS = {

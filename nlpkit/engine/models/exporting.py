@@ -10,7 +10,7 @@ from nlpkit.engine.files import refuse_occupied, scratch_folder, user_path, writ
 from nlpkit.engine.models.checkpoints import write_checkpoint
 from nlpkit.engine.models.loading import load_task
 from nlpkit.engine.models.pickles import write_paddle_file
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.model_files import read_json
 
 
 def export(model: str | Path, to: str, out: str | Path | None = None, **settings: Any) -> Path:

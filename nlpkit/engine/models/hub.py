@@ -13,7 +13,7 @@ from nlpkit.core.registry import registry
 from nlpkit.engine.files import user_path
 from nlpkit.engine.models.checkpoints import model_folders, read_model_config, weight_files
 from nlpkit.engine.models.memo import remembered
-from nlpkit.helpers.json_files import optional_json, read_json
+from nlpkit.helpers.model_files import optional_json, read_json
 
 logger = logging.getLogger(__name__)
 

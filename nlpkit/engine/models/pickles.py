@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from nlpkit.core.tokens import Array
-from nlpkit.helpers.pickles import DataUnpickler
+from nlpkit.helpers.model_files import DataUnpickler
 
 _DTYPES = {
     "FloatStorage": "float32",

@@ -15,7 +15,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Task, TaskState
 from nlpkit.engine.files import scratch_folder, user_path, write_json, writing
 from nlpkit.engine.models.checkpoints import read_checkpoint, write_checkpoint
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.model_files import read_json
 
 FORMAT = 1
 DESCRIPTION = "run.json"

@@ -29,7 +29,7 @@ from nlpkit.engine.training.resuming import FREE_TO_CHANGE, refuse_changed_model
 from nlpkit.engine.training.runs import run
 from nlpkit.engine.training.step import Progress
 from nlpkit.engine.training.workspace import Workspace
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.model_files import read_json
 
 logger = logging.getLogger(__name__)
 

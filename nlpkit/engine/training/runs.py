@@ -18,12 +18,7 @@ from nlpkit.engine.evaluation import report
 from nlpkit.engine.evaluation.results import Evaluation
 from nlpkit.engine.files import user_path
 from nlpkit.engine.inference.model import Model
-from nlpkit.engine.models.loading import (
-    prepare_task,
-    replaceable_plugins,
-    start_backend,
-    trained_task,
-)
+from nlpkit.engine.models import loading
 from nlpkit.engine.models.vocabulary import Vocabulary
 from nlpkit.engine.settings import MachineSettings, TrainingSettings, choose, flatten, pick
 from nlpkit.engine.training.checking import findings
@@ -110,7 +105,7 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
         if folder and user_path(folder).resolve() == replaced:
             raise NlpkitError(f"--out is the {role}'s own folder. Choose another.")
     parts = [plan.recipe, *plan.choices.all_settings()]
-    backend = start_backend(plan.machine, stored, plan.given, parts, training=True)
+    backend = loading.start_backend(plan.machine, stored, plan.given, parts, training=True)
     shared = f", in {backend.world} processes" * (backend.world > 1)
     logger.info("Backend: %s%s.", backend, shared)
     identity = Identity.of(plan)
@@ -124,7 +119,7 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
     plan = _with_defaults(plan, defaults) if defaults else plan
     choices, recipe = plan.choices, plan.recipe
 
-    task, vocabulary = prepare_task(choices, recipe, backend, plan.rows, stored)
+    task, vocabulary = loading.prepare_task(choices, recipe, backend, plan.rows, stored)
     if facts is not None and facts != task.facts:
         # A later nlpkit may find other facts in the same rows, so a run keeps the saved ones.
         saved = TaskState(task.state().weights, facts)
@@ -148,7 +143,7 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
             if splits.test and state.best_step != state.step:
                 # Other processes may be on machines that don't have the run folder.
                 kept = backend.exchange(workspace and workspace.read())[0]
-                task = trained_task(stored, choices, backend, task.tokenizer, *kept)
+                task = loading.trained_task(stored, choices, backend, task.tokenizer, *kept)
                 model = Model(task, choices, model.name, model.folder)
             result = RunResult(
                 path=path,
@@ -178,7 +173,7 @@ def _describe(plan: Plan, model: Model, words: Vocabulary, identity: Identity) -
     """What run.json records about how the model was trained."""
     settings = flatten([*model.choices.all_settings(), plan.recipe]) | {"tokenizer": words.choice}
     used = [("task", plan.task), ("backbone", plan.stored.backbone_name)]
-    used += [("tokenizer", words.loader), *replaceable_plugins(settings)]
+    used += [("tokenizer", words.loader), *loading.replaceable_plugins(settings)]
     return {
         "task": plan.task,
         "settings": settings,

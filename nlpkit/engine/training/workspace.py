@@ -9,17 +9,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
-import filelock
 import numpy as np
 import safetensors
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
-from nlpkit.engine.files import LOCK, refuse_occupied, write_json, writing
+from nlpkit.engine.files import LOCK, refuse_occupied, take_lock, write_json, writing
 from nlpkit.engine.models.checkpoints import read_weights, write_weights
 from nlpkit.engine.models.run_folder import LOG, METRICS, STAGING, UNFINISHED, RunFolder
 from nlpkit.engine.training.resuming import Identity
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.model_files import read_json
 
 _RESUME = "resume.safetensors"
 # With --overwrite, the new run trains in this subfolder until it has finished.
@@ -94,14 +93,8 @@ class Workspace(RunFolder):
     ) -> Iterator["Workspace"]:
         """Lock the folder, and yield the workspace to train in."""
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / LOCK)
-            try:
-                lock.acquire(timeout=0)
-            except filelock.Timeout as error:
-                raise NlpkitError(
-                    f"Another run is using {self.path}. Wait for it, or choose another --out."
-                ) from error
+            busy = f"Another run is using {self.path}. Wait for it, or choose another --out."
+            lock = take_lock(self.path / LOCK, busy)
         try:
             self.refuse_if_taken(overwrite)
             place = self.workspace_for(identity, overwrite)

@@ -20,8 +20,7 @@ class RuleSettings(Settings):
     )
     no_repeat_ngram: NonNegativeInt = Field(0, description="Forbid repeating n-grams of this size")
     repeat_source: bool = Field(
-        False,
-        description="Exempt the source's n-grams from no_repeat_ngram",
+        False, description="Exempt the source's n-grams from no_repeat_ngram"
     )
     forced_first_id: NonNegativeInt | None = Field(None, description="A token that must come first")
     forced_last_id: NonNegativeInt | None = Field(

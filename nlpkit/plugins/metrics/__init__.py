@@ -12,5 +12,5 @@ def register_metrics(register: Register) -> None:
     register("cer", f"{__name__}.edits:CharacterErrorRate", "Character error rate; lower is better")
     register("accuracy", f"{__name__}.labels:Accuracy", "Share of right labels")
     register("f1", f"{__name__}.labels:F1", "F1: of entities or label sets, binary, or macro")
-    register("recall@1", f"{__name__}.recall:RecallAtOne", "Share of right texts that come first")
+    register("recall@1", f"{__name__}.edits:RecallAtOne", "Share of right texts that come first")
     register("spearman", f"{__name__}.spearman:Spearman", "Rank correlation of scores")

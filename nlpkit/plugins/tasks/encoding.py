@@ -12,8 +12,7 @@ from nlpkit.core.backend import Tensor
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Row, Task, TaskState
 from nlpkit.core.tokens import Array, Tokens
-from nlpkit.plugins.tasks.batching import batches
-from nlpkit.plugins.tasks.readability import warn_if_unreadable
+from nlpkit.plugins.tasks.inputs import batches, warn_if_unreadable
 
 # Beyond this a batch's activations leave the CPU's caches, and memory grows for nothing.
 _MOST_TOKENS = {"cpu": 768, "gpu": 65536}

@@ -9,8 +9,7 @@ from typing import Any, Self
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.helpers.json_files import read_json
-from nlpkit.helpers.pickles import DataUnpickler
+from nlpkit.helpers.model_files import DataUnpickler, read_json
 from nlpkit.helpers.text import IDEOGRAPH, lowered
 from nlpkit.plugins.tokenizers.files import ERNIE_TINY_PIECES, read_vocabulary
 

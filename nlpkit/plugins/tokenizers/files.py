@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.helpers.json_files import optional_json
+from nlpkit.helpers.model_files import optional_json
 from nlpkit.plugins.tokenizers.special import read_options
 
 ERNIE_TINY_PIECES = "spm_cased_simp_sampled.model"

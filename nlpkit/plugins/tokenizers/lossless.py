@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.model_files import read_json
 from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tokenizers import segmenter
 

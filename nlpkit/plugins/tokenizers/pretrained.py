@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from nlpkit.helpers.json_files import optional_json
+from nlpkit.helpers.model_files import optional_json
 from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tokenizers import lossless, randeng
 from nlpkit.plugins.tokenizers.ernie_tiny import ErnieTinyTokenizer

@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from nlpkit.helpers.json_files import optional_json, read_json
+from nlpkit.helpers.model_files import optional_json, read_json
 
 FILE = "special_tokens.json"
 # These are the spellings that transformers assumes when a model's files name no token. A role takes

@@ -8,7 +8,7 @@ import numpy as np
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
-from nlpkit.helpers.json_files import optional_json
+from nlpkit.helpers.model_files import optional_json
 from nlpkit.plugins.tasks.sentences.folder import length_limit
 
 CONFIG_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")

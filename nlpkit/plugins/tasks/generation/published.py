@@ -7,7 +7,7 @@ from typing import Any
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import TaskState
-from nlpkit.helpers.json_files import read_json
+from nlpkit.helpers.model_files import read_json
 
 _OUR_NAMES = {
     "num_beams": "beams",

@@ -18,7 +18,6 @@ from nlpkit.core.settings import Settings
 from nlpkit.core.task import Example, Export, Row, Task, TaskState
 from nlpkit.core.tokens import grid
 from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
-from nlpkit.plugins.tasks.batching import batches
 from nlpkit.plugins.tasks.generation.alignment import Alignment, padded
 from nlpkit.plugins.tasks.generation.copying import Pointer, Sources, token_losses
 from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, PrefixLayout
@@ -28,7 +27,7 @@ from nlpkit.plugins.tasks.generation.published import (
     generation_config,
 )
 from nlpkit.plugins.tasks.generation.step import CachedStep
-from nlpkit.plugins.tasks.readability import warn_if_unreadable
+from nlpkit.plugins.tasks.inputs import batches, warn_if_unreadable
 
 logger = logging.getLogger(__name__)
 

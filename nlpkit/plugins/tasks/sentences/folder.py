@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.helpers.json_files import optional_json, read_json
+from nlpkit.helpers.model_files import optional_json, read_json
 from nlpkit.plugins.tasks.sentences.similarity import Similarity
 
 ROLE_LENGTHS = ("query_length", "document_length")

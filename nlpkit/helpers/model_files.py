@@ -1,5 +1,6 @@
-"""Read a pickle's data without running anything that it names."""
+"""Read a model's JSON files and pickles, without running anything that they name."""
 
+import json
 import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -13,6 +14,18 @@ _CONTAINERS = {"collections.OrderedDict": OrderedDict} | {
     for module in ("builtins", "__builtin__")
     for kind in (tuple, set, frozenset)
 }
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise NlpkitError(f"Can't read {path}: {error}") from error
+
+
+def optional_json(path: Path) -> Any:
+    """A missing file reads as an empty table."""
+    return read_json(path) if path.exists() else {}
 
 
 class DataUnpickler(pickle.Unpickler):

@@ -1,10 +1,23 @@
-"""Tell when a model is given text that its tokenizer can't read."""
+"""Prepare tokenized inputs for prediction: batch them, and tell if many tokens are unknown."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from nlpkit.core.task import Task
 
+T = TypeVar("T")
+
 _MOST_UNKNOWN_SHARE = 0.15
+
+
+def batches(
+    longest_first: list[T], length: Callable[[T], int], rows: int, tokens: int
+) -> Iterator[list[T]]:
+    start = 0
+    while start < len(longest_first):
+        size = max(1, min(rows, tokens // length(longest_first[start])))
+        yield longest_first[start : start + size]
+        start += size
 
 
 def warn_if_unreadable(task: Task, inputs: Sequence[Sequence[int]]) -> None:
