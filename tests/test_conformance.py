@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from support import demo_rows
 
@@ -197,3 +198,18 @@ def test_a_broken_backend_is_caught(backend_name, offer):
     offer("backend", "broken", Uncentred)
     with pytest.raises(AssertionError, match="layer_norm equals NumPy's"):
         testing.check_backend("broken")
+
+
+def test_a_misspelt_setting_is_not_passed_over():
+    with pytest.raises(nlpkit.NlpkitError, match="Did you mean 'max_length'"):
+        testing.check_task("classify", model_types=["bert"], max_lenght=32)
+
+
+def test_numpy_numbers_in_an_output_may_differ_by_rounding(offer):
+    class Rounding(Classify):
+        def predict(self, inputs, batch_size):
+            outputs = super().predict(inputs, batch_size)
+            return [o | {"score": np.float32(o["score"] + 1e-6 * len(inputs))} for o in outputs]
+
+    offer("task", "rounding", Rounding)
+    assert testing.check_task("rounding", demo_rows("classify", 8), model_types=["bert"])

@@ -24,7 +24,7 @@ def _alike(a: Any, b: Any, tolerance: float) -> bool:
         return a.keys() == b.keys() and all(_alike(a[key], b[key], tolerance) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
         return len(a) == len(b) and all(_alike(x, y, tolerance) for x, y in zip(a, b, strict=True))
-    if isinstance(a, float | np.ndarray):
+    if isinstance(a, float | np.floating | np.ndarray):
         return np.shape(a) == np.shape(b) and np.allclose(a, b, rtol=tolerance, atol=tolerance)
     return bool(a == b)
 

@@ -15,7 +15,7 @@ from nlpkit.engine.data.readers import labelled_rows
 from nlpkit.engine.inference.model import Model, load
 from nlpkit.engine.models.loading import prepare_task
 from nlpkit.engine.models.run_folder import RunFolder
-from nlpkit.engine.settings import TrainingSettings, choose, flatten, pick
+from nlpkit.engine.settings import TrainingSettings, choose, flatten, pick, refuse_unknown
 from nlpkit.engine.training.step import Trainer, named_parameters
 from nlpkit.testing.expecting import (
     backend_names,
@@ -68,6 +68,7 @@ def _train(
     name: str, rows: list[Row], values: dict[str, Any], backend: str, device: str, out: Path
 ) -> tuple[Model, float]:
     choices, recipe = choose(name, values), pick(TrainingSettings, values)
+    refuse_unknown(values, [recipe, *choices.all_settings()], training=True)
     expanded, ops = choices.task.expand(rows, choices.task_settings), exact_backend(backend, device)
     task, vocabulary = prepare_task(choices, recipe, ops, expanded)
     examples = task.encode(expanded)
@@ -106,7 +107,6 @@ def _check_use(model: Model, rows: list[Row], backends: Sequence[str]) -> dict[s
         expect_alike(together[:3], alone, "an input has the same output in a batch as alone")
     for backend in backends:
         loaded = load(model.folder, backend=backend, device=device, precision="fp32")
-        expect_alike(
-            results(loaded), together, f"saved and loaded on {backend}, outputs stay the same"
-        )
+        promise = f"saved and loaded on {backend}, outputs stay the same"
+        expect_alike(results(loaded), together, promise)
     return model.evaluate_rows(rows).metrics

@@ -87,9 +87,8 @@ def embed_to_file(model: Model, inputs: Inputs, output: str | Path, track: Track
 
     for n, count in enumerate(model.characters_embedded(inputs.rows()), 1):
         inputs.note(n, count)
-    _run(
-        "vectors", model, inputs, output, model.embed_chunks, np.ndarray.tobytes, from_bytes, write
-    )
+    to_bytes = np.ndarray.tobytes
+    _run("vectors", model, inputs, output, model.embed_chunks, to_bytes, from_bytes, write)
 
 
 def _run(

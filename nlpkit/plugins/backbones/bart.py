@@ -151,9 +151,8 @@ class Pegasus(Bart):
         return replace(super().make_design(), pre_norm=True)
 
     def optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
-        angles = np.arange(self.max_positions)[:, None] / 10000 ** (
-            np.arange(0, self.width, 2) / self.width
-        )
+        periods = 10000 ** (np.arange(0, self.width, 2) / self.width)
+        angles = np.arange(self.max_positions)[:, None] / periods
         sinusoids = np.hstack([np.sin(angles), np.cos(angles)]).astype(np.float32)
         return super().optional_weights(find, rng) | {
             ours: sinusoids

@@ -1,6 +1,5 @@
 """The post-LN Transformer encoder of BERT, ERNIE, RoBERTa, XLM-R and ELECTRA."""
 
-import logging
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,8 +12,6 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.backbones.transformer import Config, Design, Find, Transformer
 from nlpkit.plugins.backbones.weights import Weight, WeightTable
-
-logger = logging.getLogger(__name__)
 
 # The language-model head: its transform, its norm, its output layer, and where its bias is kept.
 _HEADS = {
@@ -202,20 +199,14 @@ class Encoder(Transformer):
             config.model_type = "ernie" if config.model_type == "bert" else config.model_type
 
     def optional_weights(self, find: Find, rng: np.random.Generator) -> dict[str, Array]:
-        weights = {}
-        head = {ours: weight for ours, weight in self.table.items() if ours.startswith("head.")}
-        if head and all(find(weight.names[0]) is None for weight in head.values()):
-            if find(self.table["words.weight"].names[0]) is not None:  # else all are new
-                logger.info("The backbone has no language-model head, so a new one is trained.")
-            weights = {ours: weight.fresh(ours, rng) for ours, weight in head.items()}
         tasks = self.table.get("tasks.weight")
         if tasks and tasks.shape[0] > self._stored_tasks:
             # A new task starts as the first does, so that the model's outputs don't change.
             old = find(f"{_TASKS}.weight") if self._stored_tasks else None
             old = np.zeros((1, tasks.shape[1])) if old is None else old
             rows = np.arange(tasks.shape[0])
-            weights["tasks.weight"] = old[rows * (rows < len(old))].astype(np.float32)
-        return weights
+            return {"tasks.weight": old[rows * (rows < len(old))].astype(np.float32)}
+        return {}
 
     def embed(self, tokens: Tokens, side: str) -> Tensor:
         config = self.config

@@ -3,6 +3,7 @@
 docs/plugins/architecture.md shows how to extend it.
 """
 
+import logging
 import re
 from abc import abstractmethod
 from collections import Counter
@@ -22,6 +23,8 @@ from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.backbones.heads import head_names
 from nlpkit.plugins.backbones.weights import Renames, WeightTable, renamed
 
+logger = logging.getLogger(__name__)
+
 _ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -30,12 +33,7 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-_VOCABULARY_WEIGHTS = {
-    "words.weight",
-    "decoder.words.weight",
-    "head.output.weight",
-    "head.output.bias",
-}
+_VOCABULARY = {"words.weight", "decoder.words.weight", "head.output.weight", "head.output.bias"}
 _OLD_NAMES = ((r"\.beta$", ".bias"), (r"\.gamma$", ".weight"))
 _LAYER = re.compile(r"(?:(\w+)\.)?\d+\.qkv\.weight")
 
@@ -121,10 +119,12 @@ class Transformer(Backbone):
         self.table = self.weight_table(find, changes)
         self._layers = Counter(m[1] or "" for m in map(_LAYER.fullmatch, self.table) if m)
         rng = np.random.default_rng(changes.random_seed or 0)
-        weights = self.optional_weights(find, rng)
+        transposed = checkpoint.transposed or self.stores_transposed
+        optional = (self._new_head(find, rng) | self.optional_weights(find, rng)).items()
+        weights = {k: v for k, v in optional if not self.table[k].is_stored(find, transposed)}
         needed = WeightTable({k: v for k, v in self.table.items() if k not in weights})
         if changes.random_seed is None:
-            weights |= needed.read(find, checkpoint.transposed or self.stores_transposed)
+            weights |= needed.read(find, transposed)
         else:
             weights |= {ours: weight.fresh(ours, rng) for ours, weight in needed.items()}
         if changes.origins is not None:
@@ -167,6 +167,15 @@ class Transformer(Backbone):
         """Values for the weights that a checkpoint may lack, or keep in another shape."""
         return {}
 
+    def _new_head(self, find: Find, rng: np.random.Generator) -> Weights:
+        """An encoder is often published without its language-model head."""
+        head = {ours: weight for ours, weight in self.table.items() if ours.startswith("head.")}
+        if self.family != "encoder" or any(find(w.names[0]) is not None for w in head.values()):
+            return {}
+        if head and find(self.table["words.weight"].names[0]) is not None:  # else all are new
+            logger.info("The backbone has no language-model head, so a new one is trained.")
+        return {ours: weight.fresh(ours, rng) for ours, weight in head.items()}
+
     def _changed_config(self, values: dict[str, Any], changes: Changes) -> Config:
         try:
             config = self.config_kind(**values)
@@ -194,7 +203,7 @@ class Transformer(Backbone):
         return own is not None and (shared is None or not np.array_equal(own, shared))
 
     def _move_vocabulary(self, weights: Weights, origins: Sequence[Sequence[int]]) -> None:
-        for name in weights.keys() & _VOCABULARY_WEIGHTS:
+        for name in weights.keys() & _VOCABULARY:
             weights[name] = carry_over(weights[name], origins)
         self.config.vocab_size = len(origins)
         for key in self.config.token_ids:
@@ -230,16 +239,14 @@ class Transformer(Backbone):
             ("" if name.startswith(self.head_prefixes) else body) + renamed(name, renames): value
             for name, value in stored.items()
         }
-        return Checkpoint(
-            self.config.model_dump(exclude_none=True) | changed, weights, to_paddlenlp
-        )
+        config = self.config.model_dump(exclude_none=True) | changed
+        return Checkpoint(config, weights, to_paddlenlp)
 
     def forward(
         self, tokens: Tokens, cache: Cache | None = None, wanted: Array | None = None
     ) -> Tensor:
-        return self._stack(
-            "", tokens.causal() if self.family == "decoder" else tokens, cache, wanted
-        )
+        tokens = tokens.causal() if self.family == "decoder" else tokens
+        return self._stack("", tokens, cache, wanted)
 
     def _stack(
         self,

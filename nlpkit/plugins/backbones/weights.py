@@ -22,6 +22,10 @@ class Weight:
     spread: float = 0.02
     """The deviation of a random start."""
 
+    def is_stored(self, find: Callable[[str], Array | None], transposed: bool) -> bool:
+        shape = self.shape[::-1] if transposed and self.linear else self.shape
+        return all(getattr(find(name), "shape", None) == shape for name in self.names)
+
     def fresh(self, ours: str, rng: np.random.Generator) -> Array:
         shape = (self.shape[0] * len(self.names), *self.shape[1:])
         if len(shape) == 1:

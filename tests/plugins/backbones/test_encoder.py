@@ -167,3 +167,22 @@ def test_a_checkpoint_without_a_head_says_so(backend, tmp_path, caplog):
     random_model("electra").electra.save_pretrained(tmp_path)
     Encoder(read_checkpoint(tmp_path), backend)
     assert "no language-model head" in caplog.text
+
+
+class WithDefaults(Encoder):
+    def optional_weights(self, find, rng):
+        return {"embedding_norm.bias": np.full(self.width, 7, np.float32)}
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_an_optional_weight_never_replaces_a_stored_one(is_stored, backend, tiny_bert):
+    checkpoint = read_checkpoint(tiny_bert)
+    [name] = [name for name in checkpoint.weights if name.endswith("embeddings.LayerNorm.bias")]
+    stored = checkpoint.weights[name] if is_stored else checkpoint.weights.pop(name) * 0 + 7
+    loaded = WithDefaults(checkpoint, backend).weights["embedding_norm.bias"]
+    np.testing.assert_array_equal(backend.numpy(loaded), stored)
+
+
+def test_a_plugins_encoder_gets_a_new_head_too(backend, tmp_path):
+    random_model("electra").electra.save_pretrained(tmp_path)
+    assert "head.transform.weight" in WithDefaults(read_checkpoint(tmp_path), backend).parameters
