@@ -1,6 +1,8 @@
 """Bootstrap intervals for the scores of a set of rows."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,11 +15,23 @@ Examples = Sequence[Mapping[str, Any]]
 _RESAMPLES_OF_A_MEAN, _RESAMPLES = 2000, 200
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the metrics, whose warnings would repeat for each row and each resample."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(earlier)
+
+
 def _score(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, float]:
     outputs = [example["output"] for example in examples]
     return apply_metrics(metrics, outputs, [example["reference"] for example in examples])[0]
 
 
+@quiet()
 def bootstrap(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, tuple[float, float]]:
     """95% intervals over resampled rows. They leave out what another seed would change."""
     intervals: dict[str, tuple[float, float]] = {}

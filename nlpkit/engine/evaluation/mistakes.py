@@ -10,7 +10,7 @@ from rapidfuzz.distance import Levenshtein, Prefix
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.engine.data.outputs import as_text, scored_text
-from nlpkit.engine.evaluation.intervals import Examples
+from nlpkit.engine.evaluation.intervals import Examples, quiet
 from nlpkit.engine.evaluation.scoring import apply_metrics, both_inputs
 from nlpkit.helpers.labels import comparable, label_list
 
@@ -20,6 +20,7 @@ Runs = list[tuple[str, bool]]
 _SHOWN, _LONGEST_SHOWN, _CONTEXT = 50, 600, 100
 
 
+@quiet()
 def find_mistakes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str, Any]:
     name, metric = next(iter(metrics.items()))
     outputs = [example["output"] for example in examples]
