@@ -26,7 +26,7 @@ from starlette.exceptions import HTTPException
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Column, EmbeddingTask, Row
-from nlpkit.engine.data.cells import cell_text
+from nlpkit.engine.data.cells import cell_text, row_characters
 from nlpkit.engine.data.formats.python_rows import plain
 from nlpkit.engine.data.readers import checked_rows
 from nlpkit.engine.inference.index import Index
@@ -146,7 +146,7 @@ class Routes:
             return list(zip(plain(model.predict(batch)), model.characters_read(batch), strict=True))
 
         written = getattr(model.task.settings, "max_target_length", None) or 0
-        costs = [(_characters(row) + written) * model.results_per_input for row in rows]
+        costs = [(row_characters(row) + written) * model.results_per_input for row in rows]
         answers = await self._compute(client, (name, *changes.items()), compute, rows, costs)
         outputs = [output for output, _ in answers]
         return PredictResponse(model=name, outputs=outputs, **_if_cut(answers))
@@ -162,7 +162,7 @@ class Routes:
             return list(zip(index.search(batch, request.k), read, strict=True))
 
         rows, kind = self._rows(request.queries, [TEXT]), (name, "search", request.k)
-        costs = [_characters(row) + _HIT_COST * request.k for row in rows]
+        costs = [row_characters(row) + _HIT_COST * request.k for row in rows]
         answers = await self._compute(client, kind, compute, rows, costs)
         return SearchResponse(model=name, results=[hits for hits, _ in answers], **_if_cut(answers))
 
@@ -220,10 +220,11 @@ class Routes:
         rows: list[Row],
         costs: Sequence[int] = (),
     ) -> Sequence[Any]:
+        costs = costs or list(map(row_characters, rows))
         # The body has been read, so all that is left to receive is that the client has gone.
         gone = asyncio.ensure_future(client.receive())
         try:
-            answer = self._batcher.submit(kind, compute, rows, costs or [*map(_characters, rows)])
+            answer = self._batcher.submit(kind, compute, rows, costs)
             gone.add_done_callback(lambda _: answer.cancel())
             return await asyncio.wrap_future(answer)
         except asyncio.CancelledError:
@@ -262,10 +263,6 @@ def _decoding_changes(request: PredictRequest, name: str, model: Model) -> dict[
             raise NlpkitError(f"{name} takes no max_tokens.")
         changes["max_target_length"] = request.max_tokens
     return changes
-
-
-def _characters(row: Row) -> int:
-    return sum(len(cell_text(value)) for value in row)
 
 
 def _if_cut(answers: Sequence[tuple[Any, int | None]]) -> dict[str, Any]:

@@ -78,6 +78,10 @@ def cell_text(value: Any, between: str = "") -> str:
     return str(value).replace(TOKEN_SEPARATOR, between)
 
 
+def row_characters(row: Row) -> int:
+    return sum(len(cell_text(value)) for value in row)
+
+
 def input_cells(row: dict[Any, Any] | list[Any], keys: Sequence[Any]) -> list[Any]:
     """The cells of a row to predict, where a null is an empty input but an absent key is not."""
     if isinstance(row, dict):

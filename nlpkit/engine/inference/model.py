@@ -18,7 +18,7 @@ from nlpkit.core.metric import Metric
 from nlpkit.core.registry import registry
 from nlpkit.core.task import Column, EmbeddingTask, PretrainingTask, Row, Task, TaskState
 from nlpkit.core.tokens import Array
-from nlpkit.engine.data.cells import cell_text
+from nlpkit.engine.data.cells import cell_text, row_characters
 from nlpkit.engine.data.columns import UNLABELLED, ColumnChoice
 from nlpkit.engine.data.formats.python_rows import plain
 from nlpkit.engine.data.outputs import N_BEST, results_of, with_count
@@ -310,7 +310,7 @@ def _chunks(
     chunk, characters = [], 0
     for row in checked_rows(inputs, columns, others):
         chunk.append(row)
-        characters += sum(len(cell_text(value)) for value in row)
+        characters += row_characters(row)
         if len(chunk) == size or characters > _CHUNK_CHARACTERS:
             yield chunk
             chunk, characters = [], 0

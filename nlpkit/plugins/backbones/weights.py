@@ -22,8 +22,11 @@ class Weight:
     spread: float = 0.02
     """The deviation of a random start."""
 
+    def stored_shape(self, transposed: bool) -> tuple[int, ...]:
+        return self.shape[::-1] if transposed and self.linear else self.shape
+
     def is_stored(self, find: Callable[[str], Array | None], transposed: bool) -> bool:
-        shape = self.shape[::-1] if transposed and self.linear else self.shape
+        shape = self.stored_shape(transposed)
         return all(getattr(find(name), "shape", None) == shape for name in self.names)
 
     def fresh(self, ours: str, rng: np.random.Generator) -> Array:
@@ -54,7 +57,7 @@ class WeightTable(dict[str, Weight]):
         weights, faults = {}, []
         for ours, weight in self.items():
             flips = transposed and weight.linear
-            shape = weight.shape[::-1] if flips else weight.shape
+            shape = weight.stored_shape(transposed)
             parts = []
             for name in weight.names:
                 if (part := find(name)) is None:

@@ -15,15 +15,8 @@ from nlpkit.plugins.tokenizers.pipeline import (
     without_unlikely_spaces,
     wordpiece_spelling,
 )
-from nlpkit.plugins.tokenizers.special import SpecialTokens
+from nlpkit.plugins.tokenizers.special import ROLE_KEYS, SpecialTokens
 
-_ROLES = {
-    "pad": ("pad",),
-    "unk": ("unk",),
-    "start": ("cls", "bos"),
-    "end": ("sep", "eos"),
-    "mask": ("mask",),
-}
 _ADDED = {"start": "cls", "end": "sep"}
 
 
@@ -37,8 +30,8 @@ class BridgedTokenizer(Tokenizer):
     def _find_special_tokens(self) -> None:
         theirs = self._theirs
         self.special = {}
-        for role, names in _ROLES.items():
-            ids = (getattr(theirs, f"{name}_token_id", None) for name in names)
+        for role, keys in ROLE_KEYS.items():
+            ids = (getattr(theirs, f"{key}_id", None) for key in keys)
             if (found := next((i for i in ids if i is not None), None)) is not None:
                 self.special[role] = found
         framed = list(theirs("a")["input_ids"])

@@ -23,7 +23,7 @@ USUAL_SPELLINGS = {
     "noise": ("[NOISE]",),
 }
 _PEGASUS_SPELLINGS = USUAL_SPELLINGS | {"end": ("</s>",), "mask": ("<mask_2>",)}
-_NAMES = {
+ROLE_KEYS = {
     "pad": ("pad_token",),
     "unk": ("unk_token",),
     "start": ("cls_token", "bos_token"),
@@ -53,7 +53,7 @@ def read_special_tokens(folder: Path, pipeline: Any) -> SpecialTokens:
     options, config = read_options(folder), optional_json(folder / "config.json")
     is_wordpiece = isinstance(pipeline.model, tokenizers.models.WordPiece)
     family = (options.get("tokenizer_class") or config.get("model_type") or "").lower()
-    for role, keys in _NAMES.items():
+    for role, keys in ROLE_KEYS.items():
         named = (pipeline.token_to_id(options[key]) for key in keys if options.get(key))
         ids |= next(({role: found} for found in named if found is not None), {})
     if not is_wordpiece:  # BERT configs often carry an eos_token_id that means nothing
