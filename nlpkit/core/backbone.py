@@ -64,6 +64,9 @@ class Backbone(ABC):
     backend_name: ClassVar[str | None] = None
     """The one backend that it runs on, if it is a bridge."""
 
+    extends_on_device: ClassVar[bool] = False
+    """Whether `extend` takes the backend's `arrays`, and its cache is the backend's own."""
+
     backend: Backend
     parameters: dict[str, Tensor]
     width: int
@@ -113,6 +116,14 @@ class Backbone(ABC):
         self, tokens: Tokens, cache: Cache | None = None, wanted: Array | None = None
     ) -> Tensor:
         """The last layer's float32 states, [tokens, width], or only those of `wanted` tokens."""
+
+    def extend(self, tokens: Tokens, cache: Cache, wanted: Array | None = None) -> Tensor:
+        """`forward` for a decoding step: target tokens that follow the cached ones.
+
+        With `extends_on_device`, `wanted` and the tokens' ids, positions, segments and tasks may be
+        on the device. Their levels, reaches and lengths stay on the host.
+        """
+        return self.forward(tokens, cache, wanted)
 
     @abstractmethod
     def logits(self, states: Tensor) -> Tensor:

@@ -4,11 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from nlpkit.core import settings
+from nlpkit.core.arrays import Arrays
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
 
@@ -80,6 +82,11 @@ class Backend(ABC):
     def __str__(self) -> str:
         name = type(self).__name__.removesuffix("Backend").lower()
         return f"{name}, on the {self.device}, in {self.precision}"
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        """The functions on ids, indices and masks. `take` and `put` accept their arrays."""
+        return Arrays(self)
 
     def describe(self) -> dict[str, Any]:
         """The facts that `nlpkit doctor` shows."""

@@ -94,6 +94,7 @@ class Transformer(Backbone):
     assumed: ClassVar[dict[str, Any]] = {}
     """Keys of a published config that would change the results, and the one value that is run."""
     constant_weights: frozenset[str] = frozenset()
+    extends_on_device = True
 
     config: Any
     design: Design
@@ -248,6 +249,14 @@ class Transformer(Backbone):
         tokens = tokens.causal() if self.family == "decoder" else tokens
         return self._stack("", tokens, cache, wanted)
 
+    def extend(self, tokens: Tokens, cache: Cache, wanted: Array | None = None) -> Tensor:
+        """A step's tokens are too few for leaving some out of the last layer to save time."""
+        if self.family == "encoder-decoder":
+            states = self._stack("decoder", tokens, cache, None, Memory(None, None))
+        else:
+            states = self._stack("", tokens, cache)
+        return states if wanted is None else self.backend.take(states, wanted)
+
     def _stack(
         self,
         side: str,
@@ -261,10 +270,8 @@ class Transformer(Backbone):
         plans = [ops.plan_attention(tokens, heads, cache)]
         if memory:
             plans.append(ops.plan_cross_attention(tokens.lengths, memory.lengths, heads, cache))
-        # After the last attention, only the wanted tokens need be computed. In a cached step,
-        # they are too few for that to save time.
-        is_step = cache is not None and cache.lengths.any()
-        trims = wanted is not None and len(wanted) < len(tokens.ids) and not is_step
+        # After the last attention, only the wanted tokens need be computed.
+        trims = wanted is not None and len(wanted) < len(tokens.ids)
         steps = [
             partial(self._layer, f"{name}{n}", n, memory, wanted if is_last and trims else None)
             for n, is_last in enumerate(np.arange(layers) == layers - 1)

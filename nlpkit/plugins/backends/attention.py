@@ -17,8 +17,8 @@ class Attention(ABC):
     batch and then uses in every layer. Outside training, `dropout` is always 0.
     """
 
-    @abstractmethod
-    def cache(self, rows: int) -> Cache: ...
+    def cache(self, rows: int) -> Cache:
+        raise NotImplementedError("This strategy keeps no cache.")
 
     @abstractmethod
     def plan(self, tokens: Tokens, heads: Heads, cache: Any) -> Any: ...

@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from pydantic import Field
 
+from nlpkit.core.arrays import Arrays
 from nlpkit.core.backend import Backend, Cache, Heads, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.tokens import Array, Tokens
+from nlpkit.plugins.backends.arrays import HostArrays
 from nlpkit.plugins.backends.attention import Attention, Plan
+from nlpkit.plugins.backends.cached import CachedAttention
 from nlpkit.plugins.backends.host import cpu_flags, has_bf16, reuse_freed_memory
 
 if TYPE_CHECKING:
@@ -45,6 +48,7 @@ class FrameworkBackend(Backend):
     framework: ClassVar[Any]
     """The `torch` or `paddle` module, for the functions that the two spell alike."""
     gpu_advice: ClassVar[str]
+    device_arrays: ClassVar[Callable[["FrameworkBackend"], Arrays]]
 
     def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
         self.settings = settings or self.Settings()
@@ -66,6 +70,8 @@ class FrameworkBackend(Backend):
         """The source of dropout. It is None outside training."""
         self._dropout_pools: dict[tuple[float, Any], Tensor] = {}
         self._prepared: dict[tuple[Any, ...], tuple[Any, Any]] = {}
+        self.weights_version = 0
+        """It changes whenever the prepared weights are dropped."""
         self._cached: list[tuple[Tensor, int, Callable[[], Tensor]]] = []
         """Results of `cache_gradient` that await their gradients, with how each was made."""
         self._attention = self._choose_attention()
@@ -105,6 +111,10 @@ class FrameworkBackend(Backend):
     @abstractmethod
     def host_view(self, x: Tensor) -> Array:
         """The tensor in float32 and C order. It shares the memory of one that already is."""
+
+    @cached_property
+    def arrays(self) -> Arrays:
+        return type(self).device_arrays(self) if self.device == "gpu" else HostArrays(self)
 
     def host_empty(self, rows: int, columns: int) -> Tensor:
         return self.framework.empty([rows, columns], dtype=self.framework.float32)
@@ -178,6 +188,7 @@ class FrameworkBackend(Backend):
 
     def forget_prepared_weights(self) -> None:
         self._prepared.clear()
+        self.weights_version += 1
 
     @contextmanager
     def training(self, seed: int) -> Iterator[None]:
@@ -252,10 +263,10 @@ class FrameworkBackend(Backend):
         return x
 
     def cache(self, rows: int) -> Cache:
-        return self._active_attention().cache(rows)
+        return self._active_attention(True).cache(rows)
 
     def plan_attention(self, tokens: Tokens, heads: Heads, cache: Cache | None = None) -> Plan:
-        strategy = self._active_attention()
+        strategy = self._active_attention(cache is not None)
         return Plan(strategy, strategy.plan(tokens, heads, cache))
 
     def attention(self, qkv: Tensor, plan: Plan, layer: int, dropout: float = 0.0) -> Tensor:
@@ -264,7 +275,7 @@ class FrameworkBackend(Backend):
     def plan_cross_attention(
         self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: Cache | None = None
     ) -> Plan:
-        strategy = self._active_attention()
+        strategy = self._active_attention(cache is not None)
         return Plan(strategy, strategy.plan_cross(lengths, memory_lengths, heads, cache))
 
     def cross_attention(
@@ -273,9 +284,25 @@ class FrameworkBackend(Backend):
         rate = dropout if self._rng else 0.0
         return plan.strategy.attend_cross(queries, memory, plan.layout, layer, rate)
 
-    def _active_attention(self) -> Attention:
-        kernels = self._active_kernels()
-        return kernels.attention if kernels else self._attention
+    def _active_attention(self, caches: bool) -> Attention:
+        if kernels := self._active_kernels():
+            return kernels.attention
+        return CachedAttention(self) if caches else self._attention
+
+    def dot_product(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        """Attention over [rows, heads, tokens, head width]. The mask is added to the scores."""
+        scores = self.matmul(queries if scale == 1 else queries * scale, keys, transpose_b=True)
+        if mask is not None:
+            scores += mask
+        return self.matmul(self.dropout(self.softmax(scores), dropout), values)
 
     def _indices(self, rows: Array | Tensor) -> Tensor:
         return self.tensor(rows) if isinstance(rows, np.ndarray) else rows

@@ -1,100 +1,220 @@
-"""A key-value cache over a backend's operations."""
+"""A key-value cache whose bookkeeping is in the backend's arrays, so that it runs on a device."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
+from nlpkit.core.arrays import Arrays, State, Values
 from nlpkit.core.backend import Backend, Cache, Tensor
-from nlpkit.core.tokens import Array, Tokens, count_up
+from nlpkit.core.tokens import UNSEEN, Array, Tokens, count_up
 
 
-class LaneCache(Cache):
+@dataclass
+class Grid(State):
+    """Items that are laid end to end, as a table with a line for each of their owners."""
+
+    shape: tuple[int, int]
+    padded: Values | None = None
+    """[lines, columns]: each cell's item, or 0. Both are None if the items fill it in order."""
+    packed: Values | None = None
+    """Each item's cell."""
+
+    @classmethod
+    def of(cls, lines: Array, count: int) -> Self:
+        """`lines` has each item's line, of which there are `count`. The result is on the host."""
+        counts = np.bincount(lines, minlength=count)
+        shape = count, int(counts.max())
+        if len(lines) == count * shape[1] and (lines[1:] >= lines[:-1]).all():
+            return cls(shape)
+        columns = np.empty_like(lines)
+        columns[np.argsort(lines, kind="stable")] = count_up(counts)
+        padded = np.zeros(shape, dtype=np.int64)
+        padded[lines, columns] = np.arange(len(lines))
+        return cls(shape, padded, lines * shape[1] + columns)
+
+    def upload(self, xp: Arrays, *others: Array) -> list[Values]:
+        """Move the grid to the device in one copy with other arrays, and return those."""
+        if self.padded is None or self.packed is None:
+            return xp.upload(*others) if others else []
+        self.padded, self.packed, *sent = xp.upload(self.padded, self.packed, *others)
+        return sent
+
+    def spread(self, x: Any, take: Any) -> Any:
+        """[items, ...] → [lines, columns, ...]. `take` is that of arrays, or that of tensors."""
+        if self.padded is None:
+            return x.reshape([*self.shape, *x.shape[1:]])
+        return take(x, self.padded)
+
+    def collect(self, x: Any, take: Any) -> Any:
+        """[lines, columns, ...] → [items, ...]"""
+        flat = x.reshape([self.shape[0] * self.shape[1], *x.shape[2:]])
+        return flat if self.packed is None else take(flat, self.packed)
+
+    @property
+    def items(self) -> Array:
+        """Each cell's item, or -1, for a grid on the host."""
+        if self.packed is None:
+            return np.arange(self.shape[0] * self.shape[1]).reshape(self.shape)
+        items = np.full(self.shape, -1)
+        items.flat[self.packed] = np.arange(len(self.packed))
+        return items
+
+
+class Arrival(State):
+    """Where a pass's tokens go in the lanes. It is the same for each step of the same shape."""
+
+    def __init__(self, xp: Arrays, tokens: Tokens, lanes: Array, lane_count: int) -> None:
+        owners = tokens.owners
+        self.grid = Grid.of(lanes[owners], lane_count)
+        items = self.grid.items
+        by_cell = (np.where(items < 0, -1, owners[items]), tokens.levels[items])
+        self.owners, self.orders, rows, levels, reaches = self.grid.upload(
+            xp, owners, count_up(tokens.lengths), *by_cell, tokens.reaches[items]
+        )
+        self.rows, self.is_real = rows.clip(0), (rows >= 0)[:, :, None]
+        columns = xp.arange(items.shape[1])
+        self.among_new = (
+            (rows[:, :, None] == rows[:, None, :]) & (levels[:, None, :] <= reaches[:, :, None])
+        ) | (columns[:, None] == columns)
+        """[lanes, cells, cells]: which cell sees which."""
+
+
+class LaneCache(Cache, State):
     """Keys and values are [lanes, heads, capacity, head width]. A lane serves one source text.
 
-    A row, such as a beam, is a list of slots in its source's lane. So beams share the source and
-    their common prefix, reordering them copies nothing, and a dropped beam's slots are reused.
+    A row, such as a beam, sees some of the slots in its source's lane. So beams share the source
+    and their common prefix, reordering them copies no keys, and a dropped beam's slots are reused.
     """
 
-    # Dropping lanes copies the stores, so idle ones stay until there are enough of them.
-    share_idle_before_drop = 0.2
-
-    def __init__(self, backend: Backend, rows: int, block: int) -> None:
+    def __init__(self, backend: Backend, rows: int, block: int, most_idle: float) -> None:
+        """It grows by `block` slots, and drops idle lanes once they are over that share."""
+        self._backend, self._xp = backend, backend.arrays
+        self._block, self._most_idle = block, most_idle
         self.lengths = np.zeros(rows, dtype=np.int64)
         self.lanes = np.arange(rows)
-        self.positions = np.zeros((rows, 0), dtype=np.int64)
+        self.positions = self._xp.full((rows, 0), 0)
         """[lanes, capacity]: the position of the token in each slot."""
-        self.memory_extent: Tensor = None
-        """For each lane, how much of an encoder's memory is real, as a mask or a length."""
-        self.recording: Any = None
-        """A backend's recordings of decoding steps, which are valid only for these stores."""
+        self._places = self._xp.full((rows, 0), UNSEEN)
+        """[rows, capacity]: which of the row's tokens is in each slot, counting from 0."""
+        self.memory_lengths: Values = None
+        """For each lane, the length of an encoder's output."""
         self.stores: dict[tuple[int, str], Tensor] = {}
-        self._slots = np.zeros((rows, 0), dtype=np.int64)
-        self._backend = backend
-        self._block = block
+        self._arrival: Arrival | None = None
+        self._arrival_key: tuple[bytes, ...] = ()
 
-    def arrange(self, lengths: Array) -> tuple[Array, Array]:
-        """Pad new tokens to [lanes, columns]. Returns each cell's token, and each token's cell."""
-        lanes = self.lanes.repeat(lengths)
-        counts = np.bincount(lanes, minlength=len(self.positions))
-        columns = np.empty_like(lanes)
-        columns[np.argsort(lanes, kind="stable")] = count_up(counts)
-        padded = np.zeros((len(counts), counts.max()), dtype=np.int64)
-        padded[lanes, columns] = np.arange(len(lanes))
-        return padded, lanes * padded.shape[1] + columns
+    def arrange(self, tokens: Tokens) -> Arrival:
+        key = tokens.lengths.tobytes(), tokens.levels.tobytes(), tokens.reaches.tobytes()
+        if self._arrival is None or key != self._arrival_key:
+            self._arrival = Arrival(self._xp, tokens, self.lanes, self.positions.shape[0])
+            self._arrival_key = key
+        return self._arrival
 
-    def admit(self, tokens: Tokens, padded: Array, packed: Array) -> tuple[Array, Array]:
-        """Give each cell a free slot. Returns those, and the slots that each cell sees."""
-        longest, owners = padded.shape[1], tokens.owners
-        rows, kept = np.nonzero(np.arange(self._slots.shape[1]) < self.lengths[:, None])
-        held = self._slots[rows, kept]
-        used = np.zeros(self.positions.shape, dtype=bool)
-        used[self.lanes[rows], held] = True
-        if (missing := int(used.sum(axis=1).max()) + longest - used.shape[1]) > 0:
-            self._grow(-(-missing // self._block) * self._block)
-            used = _widened(used, self.positions.shape[1])
-        slots = np.argsort(used, axis=1, kind="stable")[:, :longest]
-        places = self.lengths[owners] + count_up(tokens.lengths)
-        self._slots[owners, places] = slots.ravel()[packed]
-        np.put_along_axis(self.positions, slots, tokens.positions[padded], axis=1)
+    def grid(self, lengths: Array) -> Grid:
+        """How that many new tokens of each row lie in the lanes."""
+        if self._arrival is not None and lengths.tobytes() == self._arrival_key[0]:
+            return self._arrival.grid
+        grid = Grid.of(self.lanes.repeat(lengths), self.positions.shape[0])
+        grid.upload(self._xp)
+        return grid
 
-        seen = np.zeros((len(self.lanes), used.shape[1]), dtype=bool)
-        seen[rows, held] = True
-        cell_rows = np.full(padded.shape, -1)
-        cell_rows.flat[packed] = owners
-        among_new = (cell_rows[:, :, None] == cell_rows[:, None, :]) & (
-            tokens.levels[padded][:, None, :] <= tokens.reaches[padded][:, :, None]
-        )
-        sees = seen[cell_rows]
-        np.put_along_axis(sees, slots[:, None, :], among_new | np.eye(longest, dtype=bool), axis=2)
-        return slots, sees
+    def reserve(self, tokens: Tokens, passes: int = 1) -> None:
+        """Make room for that many passes of tokens of this shape. This reads the device."""
+        arrival, capacity = self.arrange(tokens), self.positions.shape[1]
+        used = int(self._xp.host(self._in_use(arrival)[2].sum(1)).max()) if capacity else 0
+        if (needed := used + passes * arrival.grid.shape[1]) > capacity:
+            self._grow(self._xp.bucket(-(-needed // self._block) * self._block))
+
+    def _in_use(self, arrival: Arrival) -> tuple[Values, Values, Values]:
+        """The slots that each row sees, that each cell sees, and that each lane uses."""
+        kept = self._places < self._xp.asarray(self.lengths)[:, None]
+        seen = self._xp.take(kept, arrival.rows) & arrival.is_real
+        return kept, seen, seen.any(1)
+
+    def admit(self, tokens: Tokens) -> tuple[Grid, Values, Values]:
+        """Give each cell a free slot. Returns those, and the slots that each cell sees.
+
+        Tokens that are already on a device must have had their room reserved.
+        """
+        xp, arrival = self._xp, self.arrange(tokens)
+        grid, cells = arrival.grid, arrival.grid.shape[1]
+        if isinstance(tokens.positions, np.ndarray):
+            self.reserve(tokens)
+        kept, seen, used = self._in_use(arrival)
+        slots = xp.argsort(used)[:, :cells]
+        places = xp.where(kept, self._places, UNSEEN)
+        self._places = xp.scatter(
+            places.reshape([-1]),
+            arrival.owners * places.shape[1] + grid.collect(slots, xp.take),
+            xp.take(xp.asarray(self.lengths), arrival.owners) + arrival.orders,
+        ).reshape(places.shape)
+        positions = grid.spread(xp.asarray(tokens.positions), xp.take)
+        self.positions = xp.scatter(self.positions, slots, positions)
+        return grid, slots, xp.scatter(seen, slots[:, None, :], arrival.among_new)
+
+    def reorder(self, parents: Values) -> None:
+        """Each row takes the tokens of another row of its lane, which has as many."""
+        self._places = self._xp.take(self._places, parents)
 
     def select(self, rows: Array) -> None:
-        self.lengths, self.lanes = self.lengths[rows], self.lanes[rows]
-        self._slots = self._slots[rows]
+        xp, on_host = self._xp, isinstance(self.lengths, np.ndarray)
+        self.lengths = self.lengths[rows] if on_host else xp.take(self.lengths, rows)
+        self.lanes, self._places = self.lanes[rows], xp.take(self._places, rows)
+        self._arrival = None
         busy, lanes = np.unique(self.lanes, return_inverse=True)
-        if 1 - len(busy) / len(self.positions) >= self.share_idle_before_drop:
-            self.lanes, self.positions = lanes, self.positions[busy]
+        if 1 - len(busy) / self.positions.shape[0] > self._most_idle:
+            busy = xp.asarray(busy)
+            self.lanes, self.positions = lanes, xp.take(self.positions, busy)
             for key, store in self.stores.items():
                 self.stores[key] = self._take_lanes(store, busy)
-            if self.memory_extent is not None:
-                self.memory_extent = self._take_lanes(self.memory_extent, busy)
+            if self.memory_lengths is not None:
+                self.memory_lengths = xp.take(self.memory_lengths, busy)
 
-    def _take_lanes(self, store: Tensor, lanes: Array) -> Tensor:
-        kept = self._backend.take(store.reshape([store.shape[0], -1]), lanes)
-        return kept.reshape([len(lanes), *store.shape[1:]])
+    def join(self, other: Self) -> None:
+        """Append another cache's rows. Its lanes take the place of idle ones, where there are."""
+        xp, count, new = self._xp, self.positions.shape[0], other.positions.shape[0]
+        for cache in (self, other):
+            cache._grow(max(self.positions.shape[1], other.positions.shape[1]))
+        free = np.setdiff1d(np.arange(count + new), self.lanes)[:new]
+        total = max(count, int(free[-1]) + 1)
+        sources = np.arange(total)
+        sources[free] = count + np.arange(new)
+        for key, store in self.stores.items():
+            shape = [total, *map(max, store.shape[1:], other.stores[key].shape[1:])]
+            added = self._padded(other.stores[key], [new, *shape[1:]])
+            self.stores[key] = self._put_lanes(self._padded(store, shape), free, added)
+        self.positions = xp.take(xp.stack(self.positions, other.positions), sources)
+        if self.memory_lengths is not None:
+            both = xp.stack(self.memory_lengths, other.memory_lengths)
+            self.memory_lengths = xp.take(both, sources)
+        self.lengths = xp.stack(xp.asarray(self.lengths), xp.asarray(other.lengths))
+        self.lanes = np.concatenate([self.lanes, free[other.lanes]])
+        self._places, self._arrival = xp.stack(self._places, other._places), None
 
-    def _grow(self, slots: int) -> None:
+    def _grow(self, capacity: int) -> None:
+        xp, (lanes, old) = self._xp, self.positions.shape
         for key, store in self.stores.items():
             if not key[1].startswith("memory"):
-                self.stores[key] = self._with_room(store, slots)
-        capacity = self.positions.shape[1] + slots
-        self.positions = _widened(self.positions, capacity)
-        self._slots = _widened(self._slots, capacity)
+                shape = [*store.shape[:2], store.shape[2] * capacity // old, store.shape[3]]
+                self.stores[key] = self._padded(store, shape)
+        self.positions = xp.pad(self.positions, [lanes, capacity], 0)
+        self._places = xp.pad(self._places, [self._places.shape[0], capacity], UNSEEN)
 
-    def _with_room(self, store: Tensor, slots: int) -> Tensor:
-        room = store.new_zeros([*store.shape[:2], slots, store.shape[3]])
-        return self._backend.concat([store, room], axis=2)
+    def _padded(self, store: Tensor, shape: list[int]) -> Tensor:
+        return padded_tensor(self._backend, store, shape)
+
+    def _take_lanes(self, store: Tensor, lanes: Values) -> Tensor:
+        kept = self._backend.take(store.reshape([store.shape[0], -1]), lanes)
+        return kept.reshape([lanes.shape[0], *store.shape[1:]])
+
+    def _put_lanes(self, store: Tensor, lanes: Array, new: Tensor) -> Tensor:
+        table, rows = (own.reshape([own.shape[0], -1]) for own in (store, new))
+        return self._backend.put(table, lanes, rows).reshape(store.shape)
 
 
-def _widened(table: Array, width: int) -> Array:
-    return np.hstack([table, np.zeros((len(table), width - table.shape[1]), table.dtype)])
+def padded_tensor(ops: Backend, x: Tensor, shape: list[int]) -> Tensor:
+    """Lengthen each axis with zeros."""
+    for axis, size in enumerate(shape):
+        if missing := size - x.shape[axis]:
+            x = ops.concat([x, x.new_zeros([*x.shape[:axis], missing, *x.shape[axis + 1 :]])], axis)
+    return x

@@ -3,19 +3,19 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nlpkit.core.backend import Backend, Cache, Heads, Tensor
+from nlpkit.core.backend import Heads, Tensor
 from nlpkit.core.tokens import Array, Tokens, grid
 from nlpkit.plugins.backends.attention import Attention, offset_buckets
-from nlpkit.plugins.backends.cache import LaneCache
+
+if TYPE_CHECKING:
+    from nlpkit.plugins.backends.base import FrameworkBackend
 
 # A group ends when padding it further would waste this many attention scores.
 _CELLS_WORTH_A_GROUP = {"cpu": 8_000, "gpu": 1_000_000}
-# A cache grows by this many slots. Attention reads its whole capacity, but growing copies it.
-_CACHE_BLOCK = {"cpu": 16, "gpu": 128}
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,13 @@ class Group:
     scale: float
     mask: Tensor | None
     """Added to the scores: [rows, 1 or heads, 1 or longest, keys]."""
-    cache: LaneCache | None = None
-    cache_cells: Tensor = None
     memory: Padding | None = None
 
 
 class PaddedAttention(Attention):
     """Pads rows of similar length together. A subclass moves the tokens, in its framework's way."""
 
-    def __init__(self, ops: Backend) -> None:
+    def __init__(self, ops: "FrameworkBackend") -> None:
         self._ops = ops
 
     @abstractmethod
@@ -58,12 +56,7 @@ class PaddedAttention(Attention):
     @abstractmethod
     def _merge_heads(self, x: Tensor, padding: Padding) -> Tensor: ...
 
-    def cache(self, rows: int) -> Cache:
-        return LaneCache(self._ops, rows, _CACHE_BLOCK[self._ops.device])
-
-    def plan(self, tokens: Tokens, heads: Heads, cache: LaneCache | None) -> Any:
-        if cache is not None:
-            return [self._cached_group(tokens, heads, cache)]
+    def plan(self, tokens: Tokens, heads: Heads, cache: None) -> Any:
         bounds = _group_bounds(tokens.lengths.tolist(), _CELLS_WORTH_A_GROUP[self._ops.device])
         return [self._group(tokens.rows(*pair), heads) for pair in pairwise(bounds)]
 
@@ -77,15 +70,6 @@ class PaddedAttention(Attention):
         mask = self._biased(self._mask(sees, heads, padded.shape[1]), heads, positions, positions)
         padding = self._padding(padded, np.flatnonzero(real), heads.count, 3)
         return Group(padding, heads.scale, mask)
-
-    def _cached_group(self, tokens: Tokens, heads: Heads, cache: LaneCache) -> Group:
-        padded, packed = cache.arrange(tokens.lengths)
-        slots, sees = cache.admit(tokens, padded, packed)
-        stripes = np.arange(len(slots) * heads.count).reshape(len(slots), heads.count, 1)
-        cells = self._ops.tensor((stripes * sees.shape[2] + slots[:, None, :]).ravel())
-        mask = self._mask(sees, heads, padded.shape[1])
-        mask = self._biased(mask, heads, tokens.positions[padded], cache.positions)
-        return Group(self._padding(padded, packed, heads.count, 3), heads.scale, mask, cache, cells)
 
     def _mask(self, sees: Array, heads: Heads, queries: int) -> Tensor | None:
         """`sees` is [rows, 1 or queries, keys]."""
@@ -109,63 +93,31 @@ class PaddedAttention(Attention):
         outputs = []
         for part, group in zip(parts, layout, strict=True):
             queries, keys, values = self._split_heads(part, group.padding, 3)
-            if group.cache is not None:
-                keys = self._remember(group, (layer, "keys"), keys)
-                values = self._remember(group, (layer, "values"), values)
-            attended = self._dot_product(queries, keys, values, group, dropout)
+            attended = self._ops.dot_product(
+                queries, keys, values, group.mask, group.scale, dropout
+            )
             outputs.append(self._merge_heads(attended, group.padding))
         return self._ops.concat(outputs, axis=0) if outputs[1:] else outputs[0]
 
-    def _remember(self, group: Group, key: tuple[int, str], new: Tensor) -> Tensor:
-        """Write new keys or values to the cache, and return all that it holds."""
-        assert group.cache is not None
-        lanes, heads, _, width = new.shape
-        shape = [lanes, heads, group.cache.positions.shape[1], width]
-        store = group.cache.stores.get(key)
-        table = (new.new_zeros(shape) if store is None else store).reshape([-1, width])
-        table = self._ops.put(table, group.cache_cells, new.reshape([-1, width]))
-        group.cache.stores[key] = table.reshape(shape)
-        return group.cache.stores[key]
-
     def plan_cross(
-        self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: LaneCache | None
+        self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: None
     ) -> Group:
-        memory = mask = None
-        if memory_lengths is not None:
-            padded, real = grid(np.cumsum(memory_lengths) - memory_lengths, memory_lengths)
-            memory = self._padding(padded, np.flatnonzero(real), heads.count, 2)
-            mask = self._mask(real[:, None, :], heads, 1)
-        if cache is None:
-            padded, real = grid(np.cumsum(lengths) - lengths, lengths)
-            packed = np.flatnonzero(real)
-        else:
-            padded, packed = cache.arrange(lengths)
-            mask = cache.memory_extent = mask if memory else cache.memory_extent
-        padding = self._padding(padded, packed, heads.count, 1)
-        return Group(padding, heads.scale, mask, cache, memory=memory)
+        assert memory_lengths is not None
+        padded, real = grid(np.cumsum(memory_lengths) - memory_lengths, memory_lengths)
+        memory = self._padding(padded, np.flatnonzero(real), heads.count, 2)
+        mask = self._mask(real[:, None, :], heads, 1)
+        padded, real = grid(np.cumsum(lengths) - lengths, lengths)
+        padding = self._padding(padded, np.flatnonzero(real), heads.count, 1)
+        return Group(padding, heads.scale, mask, memory)
 
     def attend_cross(
         self, queries: Tensor, memory: Tensor | None, layout: Group, layer: int, dropout: float
     ) -> Tensor:
-        stores = layout.cache.stores if layout.cache else {}
-        if memory is not None:
-            assert layout.memory is not None
-            keys, values = self._split_heads(memory, layout.memory, 2)
-            stores[layer, "memory keys"] = keys.contiguous()
-            stores[layer, "memory values"] = values.contiguous()
+        assert layout.memory is not None
         [queries] = self._split_heads(queries, layout.padding, 1)
-        keys, values = stores[layer, "memory keys"], stores[layer, "memory values"]
-        attended = self._dot_product(queries, keys, values, layout, dropout)
+        keys, values = self._split_heads(memory, layout.memory, 2)
+        attended = self._ops.dot_product(queries, keys, values, layout.mask, layout.scale, dropout)
         return self._merge_heads(attended, layout.padding)
-
-    def _dot_product(
-        self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, dropout: float
-    ) -> Tensor:
-        queries = queries if group.scale == 1 else queries * group.scale
-        scores = self._ops.matmul(queries, keys, transpose_b=True)
-        if group.mask is not None:
-            scores += group.mask
-        return self._ops.matmul(self._ops.dropout(self._ops.softmax(scores), dropout), values)
 
 
 def _group_bounds(lengths: list[int], tolerance: int) -> list[int]:

@@ -11,10 +11,5 @@ def register_decoders(register: Register) -> None:
         f"{__name__}.speculative:Speculative",
         "Greedy's output, drafted from the source",
     )
-    register(
-        "lookahead",
-        f"{__name__}.lookahead:Lookahead",
-        "Greedy's output, waiting for a GPU once in several tokens",
-    )
     register("beam", f"{__name__}.beam:Beam", "Beam search")
     register("sampling", f"{__name__}.sampling:Sampling", "n different random outputs, seeded")

@@ -84,7 +84,7 @@ def test_a_models_own_token_ids_are_applied(case, beams, model_type, tmp_path):
     expected = their_outputs(tmp_path, model)
     assert (expected == before) == ((case, model_type) == ("start", "gpt2"))
     assert model.predict(TEXTS) == expected
-    for decoder in ("speculative", "lookahead") if beams == 1 else ():
+    for decoder in ("speculative",) if beams == 1 else ():
         assert model.varied(decoder=decoder).predict(TEXTS) == expected
     if beams == 1:
         assert model.varied(decoder="sampling", top_k=1).predict(TEXTS) == expected

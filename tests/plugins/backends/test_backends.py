@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import log_softmax, make_backend, make_task, tiny_for
+from support import log_softmax, make_backend, make_task
 
 from nlpkit import NlpkitError
 from nlpkit.core.backend import Heads
@@ -149,7 +149,6 @@ def test_torch_gpu_attention_agrees_when_run_on_the_cpu(tiny_bert):
         plain = task.loss(task.encode(ROWS))
         take_the_gpus_paths(backend)
         fused = task.loss(task.encode(ROWS))
-    assert type(backend._attention).__name__ == "FusedAttention"
     assert fused.item() == pytest.approx(plain.item(), rel=1e-5)
 
 
@@ -212,77 +211,6 @@ def test_padding_in_groups_changes_nothing(backend_name, device, tiny_bert):
         together = backend.numpy(backbone.forward(Tokens.bidirectional(sequences)))
         alone = [backend.numpy(backbone.forward(Tokens.bidirectional([s]))) for s in sequences]
     np.testing.assert_allclose(together, np.vstack(alone), atol=1e-5)
-
-
-def record_on_a_cpu(step, pool):
-    """What a CUDA graph does: the same operations on the same memory, with no Python between.
-
-    A number or a tensor that the step's Python would have chosen afresh stays as it was recorded.
-    """
-    import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
-    from torch.utils._pytree import tree_leaves, tree_map
-
-    operations = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            assert operation is not torch.ops.aten._local_scalar_dense.default, "reads to the host"
-            result = operation(*args, **kwargs or {})
-            operations.append((operation, (args, kwargs or {}), result))
-            return result
-
-    with Recorder():
-        output = step()
-
-    def replay():
-        fresh = {}
-        for operation, arguments, recorded in operations:
-            args, kwargs = tree_map(lambda value: fresh.get(id(value), value), arguments)
-            results = zip(
-                tree_leaves(recorded), tree_leaves(operation(*args, **kwargs)), strict=True
-            )
-            fresh.update((id(old), new) for old, new in results if torch.is_tensor(old))
-        return fresh[id(output)].clone()
-
-    return replay
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("model_type", ["bert", "t5", "gpt2"])
-@pytest.mark.parametrize("decoder", ["greedy", "lookahead", "beam"])
-def test_flex_attention_and_graphs_change_nothing(
-    model_type, decoder, device, tmp_path, monkeypatch
-):
-    backend, replays = make_backend("torch", device, kernels=False), []
-    settings = {"decoder": decoder, "min_length": 9, "max_target_length": 20}
-    settings |= {"copy": False} if decoder == "lookahead" else {}
-    task = make_task("ernie-gen", tiny_for(tmp_path, model_type, ROWS), backend, **settings)
-
-    def results():
-        with backend.inference():
-            return task.loss(task.encode(ROWS)).item(), task.predict([row[:1] for row in ROWS], 4)
-
-    loss, outputs = results()
-    from nlpkit.plugins.backends.torch import graphs
-
-    record = graphs.record if device == "gpu" else record_on_a_cpu
-
-    def counting(step, pool):
-        replay, number = record(step, pool), len(replays)
-        replays.append(0)
-
-        def counted():
-            replays[number] += 1
-            return replay()
-
-        return counted
-
-    monkeypatch.setattr(graphs, "record", counting)
-    take_the_gpus_paths(backend, flex_attention=True, cuda_graphs=True)
-    assert type(backend._attention).__name__ == "FlexAttention"
-    assert results() == (pytest.approx(loss, rel=1e-4), outputs)
-    assert 0 < len(replays) < 10 and max(replays) > 1
 
 
 def test_the_fused_losses_have_the_gradients_of_their_formulas(backend):

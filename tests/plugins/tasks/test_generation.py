@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rapidfuzz.distance import Levenshtein
-from support import log_softmax, make_backend, make_task, save_tiny_bert, tiny_for
+from support import log_softmax, make_backend, make_task, save_tiny_bert
 
 from nlpkit.plugins.tasks.generation.alignment import Alignment
 from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, PrefixLayout
@@ -198,26 +198,3 @@ def test_a_title_of_separated_tokens_is_one_reference(tiny_bert, backend_name):
     task = make_task("pegasus", tiny_bert, make_backend(backend_name))
     rows = [("天", "\x02".join(["2020", *"中标 a"])), ("天", "公司\x02中标"), ("天", ("中", "标"))]
     assert task.questions(rows)[1] == ["2020中标 a", "公司中标", ["中", "标"]]
-
-
-@pytest.mark.parametrize("model_type", ["bert", "t5", "gpt2"])
-@pytest.mark.parametrize("name", ["pegasus", "ernie-gen"])
-def test_looking_ahead_gives_greedys_output_with_few_waits(
-    name, model_type, backend_name, device, tmp_path, monkeypatch
-):
-    backend = make_backend(backend_name, device, kernels=False)
-    rows = [("公司中标金额", "加微信领红包"), ("你好", "天地人")]
-    folder, waits, read = tiny_for(tmp_path, model_type, rows), [], backend.numpy
-    monkeypatch.setattr(backend, "numpy", lambda x: waits.append("int" in str(x.dtype)) or read(x))
-
-    def generate(decoder, **rules):
-        task = make_task(name, folder, backend, rows=rows, decoder=decoder, copy=False, **rules)
-        waits.clear()
-        with backend.inference():
-            return task.generate(task.tokenizer.encode([row[0] for row in rows]), [32, 12], 2)
-
-    for rules in ({"no_repeat_ngram": 2, "repetition_penalty": 1.3}, {"min_length": 33}):
-        expected, greedy_waits = generate("greedy", **rules), sum(waits)
-        assert generate("lookahead", **rules) == expected
-    assert greedy_waits >= 32
-    assert sum(waits) == 9

@@ -15,6 +15,7 @@ from nlpkit.plugins.backends.kernels.vectors import LANES
 if TYPE_CHECKING:
     from nlpkit.plugins.backends.base import FrameworkBackend
 
+_MOST_IDLE = 0.7  # the kernel skips idle lanes, so they cost only memory
 _NO_MEMORY = np.empty((0, 0), np.float32)
 _SEES_ALL = np.empty((0, 0, 0), np.uint8)
 _NOTHING = np.empty((0, 0), np.int64)
@@ -24,16 +25,19 @@ _NO_BIAS = np.empty((0, 0), np.float32), _NOTHING, _NOTHING
 class KernelCache(LaneCache):
     """A cache whose stores are NumPy arrays, laid out as the kernel reads them."""
 
-    share_idle_before_drop = 0.7  # the kernel skips idle lanes, so they cost only memory
-
     def _take_lanes(self, store: Array, lanes: Array) -> Array:
         kept = aligned((len(lanes), *store.shape[1:]), store.dtype)
         return np.take(store, lanes, 0, kept, mode="clip")  # the default mode copies twice
 
-    def _with_room(self, store: Array, slots: int) -> Array:
-        (lanes, heads, rows, width), capacity = store.shape, self.positions.shape[1]
-        grown = aligned((lanes, heads, rows + rows * slots // capacity, width), store.dtype)
-        grown[:, :, :rows], grown[:, :, rows:] = store, 0
+    def _put_lanes(self, store: Array, lanes: Array, new: Array) -> Array:
+        store[lanes] = new
+        return store
+
+    def _padded(self, store: Array, shape: list[int]) -> Array:
+        if list(store.shape) == shape:
+            return store
+        grown, (lanes, _, rows, _) = aligned(tuple(shape), store.dtype), store.shape
+        grown[:lanes, :, :rows], grown[:lanes, :, rows:], grown[lanes:] = store, 0, 0
         return grown
 
 
@@ -50,7 +54,7 @@ class KernelAttention(Attention):
         self._backend, self._view, self._in_bf16 = backend, backend.host_view, in_bf16
 
     def cache(self, rows: int) -> KernelCache:
-        return KernelCache(self._backend, rows, LANES)
+        return KernelCache(self._backend, rows, LANES, _MOST_IDLE)
 
     def plan(self, tokens: Tokens, heads: Heads, cache: KernelCache | None) -> _Batch:
         if cache is None:
@@ -58,9 +62,8 @@ class KernelAttention(Attention):
             lengths, key_positions = tokens.lengths, tokens.positions[cells]
             sees = _SEES_ALL if tokens.are_bidirectional else tokens.visibility()
         else:
-            padded, packed = cache.arrange(tokens.lengths)
-            slots, sees = cache.admit(tokens, padded, packed)
-            cells, key_positions = _marked(padded, packed), cache.positions
+            lanes, slots, sees = cache.admit(tokens)
+            cells, key_positions = lanes.items, cache.positions
             # A slot has always been written before a later one is.
             seen = (sees & (cells >= 0)[:, :, None]).any(axis=1)
             lengths = (seen * np.arange(1, seen.shape[1] + 1)).max(axis=1)
@@ -80,15 +83,15 @@ class KernelAttention(Attention):
     def plan_cross(
         self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: KernelCache | None
     ) -> _Batch:
-        queries = _marked(*cache.arrange(lengths)) if cache else _in_order(lengths)[0]
+        queries = cache.grid(lengths).items if cache else _in_order(lengths)[0]
         if memory_lengths is None:
             assert cache is not None
-            memory_lengths, arrivals = cache.memory_extent, np.empty((len(queries), 0), np.int64)
+            memory_lengths, arrivals = cache.memory_lengths, np.empty((len(queries), 0), np.int64)
             slots = arrivals
         else:
             arrivals, slots = _in_order(memory_lengths)
             if cache:
-                cache.memory_extent = memory_lengths
+                cache.memory_lengths = memory_lengths
         counts = int(lengths.sum()), int((arrivals >= 0).sum())
         sizes = heads.count, float(heads.scale), counts, int(memory_lengths.max())
         arrays = queries, arrivals, slots, memory_lengths.copy(), _SEES_ALL, *_NO_BIAS
@@ -122,9 +125,3 @@ def _in_order(lengths: Array) -> tuple[Array, Array]:
     """A lane for each sequence: its tokens, then -1, and their slots."""
     cells, real = grid(np.cumsum(lengths) - lengths, lengths)
     return np.where(real, cells, -1), np.tile(np.arange(real.shape[1]), (len(real), 1))
-
-
-def _marked(padded: Array, packed: Array) -> Array:
-    cells = np.full_like(padded, -1)
-    cells.flat[packed] = np.arange(len(packed))
-    return cells

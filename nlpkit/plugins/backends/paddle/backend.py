@@ -16,6 +16,7 @@ from nlpkit.plugins.backends.base import FrameworkBackend
 from nlpkit.plugins.backends.host import cpu_flags
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 from nlpkit.plugins.backends.paddle import cpu
+from nlpkit.plugins.backends.paddle.arrays import PaddleArrays
 from nlpkit.plugins.backends.paddle.attention import PaddleAttention
 from nlpkit.plugins.backends.paddle.importing import paddle
 
@@ -61,6 +62,7 @@ class _Memory:
 
 class PaddleBackend(FrameworkBackend):
     framework = paddle
+    device_arrays = PaddleArrays
     gpu_advice = (
         "Check that nvidia-smi sees one, and that the paddle-gpu extra is installed "
         "in place of the paddle extra."

@@ -10,17 +10,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch.nn import functional
 
 from nlpkit.core.backend import Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends.attention import Attention
-from nlpkit.plugins.backends.base import FrameworkBackend, FrameworkSettings
+from nlpkit.plugins.backends.base import FrameworkBackend
 from nlpkit.plugins.backends.host import cpu_flags, has_bf16, keep_few_kernels
-from nlpkit.plugins.backends.torch import graphs
-from nlpkit.plugins.backends.torch.attention import FlexAttention, FusedAttention, TorchAttention
+from nlpkit.plugins.backends.torch.arrays import TorchArrays
+from nlpkit.plugins.backends.torch.attention import TorchAttention
 from nlpkit.plugins.backends.torch.training import CrossEntropy, TorchAdamW
 
 logger = logging.getLogger(__name__)
@@ -30,18 +29,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
-class TorchSettings(FrameworkSettings):
-    flex_attention: bool = Field(
-        False, description="torch, on a GPU: attention with no padding. It has never run on one"
-    )
-    cuda_graphs: bool = Field(
-        False, description="torch, on a GPU: replay each decoding step. It has never run on one"
-    )
-
-
 class TorchBackend(FrameworkBackend):
-    Settings = TorchSettings
     framework = torch
+    device_arrays = TorchArrays
     gpu_advice = "Check that nvidia-smi sees one, and that this is a CUDA build of torch."
 
     def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
@@ -64,9 +54,21 @@ class TorchBackend(FrameworkBackend):
         }
 
     def _choose_attention(self) -> Attention:
+        return TorchAttention(self)
+
+    def dot_product(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        dropout: float = 0.0,
+    ) -> Tensor:
         if self.device == "cpu":  # where plain matmuls beat the fused kernel, most of all backward
-            return TorchAttention(self)
-        return FlexAttention(self) if self.settings.flex_attention else FusedAttention(self)
+            return super().dot_product(queries, keys, values, mask, scale, dropout)
+        fused = functional.scaled_dot_product_attention
+        return fused(queries, keys, values, mask, dropout, scale=scale)
 
     def _prefers_kernels(self) -> bool:
         """With AMX, torch's own bf16 products use instructions that nlpkit's kernels don't."""
@@ -179,12 +181,6 @@ class TorchBackend(FrameworkBackend):
         return functional.layer_norm(
             self.lower(x) if stays_low else x.float(), weight.shape, weight, bias, eps
         )
-
-    def layers(self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any) -> Tensor:
-        step = partial(super().layers, layers, x, *plans)
-        if self.settings.cuda_graphs and self.device == "gpu":
-            return graphs.captured(step, x, plans)
-        return step()
 
     def softmax(self, x: Tensor) -> Tensor:
         return x.softmax(-1)

@@ -64,7 +64,7 @@ class CachedStep(Step):
         # A draft may run past the last position.
         fed = replace(fed, positions=np.minimum(fed.positions, self._backbone.max_positions - 1))
         predicting = last_tokens(fed, np.full(rows, n)) if self._layout.flows > 1 else None
-        states = self._backbone.forward(fed, self._cache, predicting)
+        states = self._backbone.extend(fed, self._cache, predicting)
         # Queries were written after the tokens, so they aren't kept.
         self._cache.lengths = self._cache.lengths + n
         if self._pointer:

@@ -1,0 +1,29 @@
+"""The array functions that Paddle spells in its own way."""
+
+from nlpkit.core.arrays import Values
+from nlpkit.plugins.backends.arrays import DeviceArrays
+from nlpkit.plugins.backends.paddle.importing import paddle
+
+
+class PaddleArrays(DeviceArrays):
+    """Paddle gathers and scatters no booleans, so those go by way of integers."""
+
+    def integers(self, x: Values) -> Values:
+        return x.astype(paddle.int64)
+
+    def doubles(self, x: Values) -> Values:
+        return x.astype(paddle.float64)
+
+    def _select(self, x: Values, rows: Values) -> Values:
+        return paddle.index_select(x, rows, 0)
+
+    def _gather(self, x: Values, columns: Values) -> Values:
+        if x.dtype == paddle.bool:
+            return self._gather(x.astype(paddle.int32), columns) > 0
+        return paddle.take_along_axis(x, columns, -1, broadcast=False)
+
+    def _scatter(self, x: Values, columns: Values, new: Values, add: bool) -> Values:
+        if x.dtype == paddle.bool:
+            return self._scatter(x.astype(paddle.int32), columns, new.astype(paddle.int32), add) > 0
+        # With broadcast=False, Paddle would read the columns to check them.
+        return x.put_along_axis_(columns, new, -1, "add" if add else "assign")
