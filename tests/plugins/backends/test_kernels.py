@@ -50,13 +50,24 @@ def test_linear_layers_of_any_shape(ops, seed, rows, sizes):
     assert (error <= TOLERANCES[ops.precision] * lengths + 1e-6).all()
 
 
+def test_the_largest_products_dont_overflow(ops):
+    """Each weight is as large as its row allows, and meets inputs at the top of their range."""
+    patterns = (np.arange(1, 2**16, 7)[:, None] >> np.arange(16) & 1).astype("f4")
+    weight = np.pad(np.vstack([patterns, -patterns, 2 * patterns - 1]), ((0, 0), (16, 1)))
+    x = np.pad(np.vstack([np.ones((1, 16), "f4"), patterns[-3000::500]]), ((0, 0), (16, 1)))
+    with ops.inference():
+        found = ops.numpy(ops.linear(ops.tensor(x), ops.tensor(weight)))
+    np.testing.assert_allclose(found, x @ weight.T, rtol=0.04, atol=1e-5)
+
+
 def test_a_row_has_the_same_bits_in_any_batch(ops):
     x, weight = normal(np.random.default_rng(0), (400, 70), (90, 70))
     with ops.inference():
         weight = ops.tensor(weight)
         together = ops.numpy(ops.linear(ops.tensor(x), weight, None, "gelu"))
-        alone = ops.numpy(ops.linear(ops.tensor(x[-1:]), weight, None, "gelu"))
-    np.testing.assert_array_equal(together[-1:], alone)
+        for rows in (1, 3, 6):
+            few = ops.numpy(ops.linear(ops.tensor(x[-rows:]), weight, None, "gelu"))
+            np.testing.assert_array_equal(together[-rows:], few)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -255,23 +266,41 @@ def test_int8_needs_the_kernels(backend_name):
         make_backend(backend_name, precision="int8", kernels=False)
 
 
-@pytest.mark.parametrize(
-    ("cpu", "features", "precision", "outcome"),
-    [
-        ("x86-64", "+sse2", "auto", "fp32 False"),
-        ("haswell", "+avx2,+fma", "auto", "fp32 True"),
-        ("haswell", "+avx2,+fma", "int8", None),
-        ("alderlake", "+avx2,+fma,+avxvnni", "int8", "int8 True"),
-        ("cascadelake", "+avx2,+fma,+avx512bw,+avx512vnni", "int8", "int8 True"),
-    ],
-)
-def test_older_cpus_give_the_same_outputs(cpu, features, precision, outcome, backend_name, copiers):
+def as_older(cpu, features):
     from numba.core.codegen import get_host_cpu_features
 
     if not set(features.split(",")) <= set(get_host_cpu_features().split(",")):
         pytest.skip(f"this CPU can't stand in for {cpu}")
     older = {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": features, "ONEDNN_MAX_CPU_ISA": "AVX2"}
-    older |= {"ATEN_CPU_CAPABILITY": "avx2", "MKL_DEBUG_CPU_TYPE": "5"}
+    return older | {"ATEN_CPU_CAPABILITY": "avx2", "MKL_DEBUG_CPU_TYPE": "5"}
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features"), [("haswell", "+avx2,+fma"), ("skylake-avx512", "+avx2,+fma,+avx512bw")]
+)
+def test_int8_passes_the_tests_above_without_vnni(cpu, features):
+    make_backend("torch")
+    chosen = "int8 and torch and not older and not vnni"
+    command = [sys.executable, "-m", "pytest", __file__, "-qx", "-p", "no:cacheprovider", "-k"]
+    environment = os.environ | as_older(cpu, features)
+    done = subprocess.run([*command, chosen], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    assert "skipped" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "precision", "outcome"),
+    [
+        ("x86-64", "+sse2", "auto", "fp32 False"),
+        ("haswell", "+avx2,+fma", "auto", "fp32 True"),
+        ("x86-64", "+sse2", "int8", None),
+        ("haswell", "+avx2,+fma", "int8", "int8 True"),
+        ("alderlake", "+avx2,+fma,+avxvnni", "int8", "int8 True"),
+        ("cascadelake", "+avx2,+fma,+avx512bw,+avx512vnni", "int8", "int8 True"),
+    ],
+)
+def test_older_cpus_give_the_same_outputs(cpu, features, precision, outcome, backend_name, copiers):
+    older = as_older(cpu, features)
     shown = (
         "from nlpkit.core.registry import registry; "
         f"ops = registry().load('backend', {backend_name!r})('cpu', {precision!r}); "
@@ -285,7 +314,7 @@ def test_older_cpus_give_the_same_outputs(cpu, features, precision, outcome, bac
     if outcome:
         assert done.stdout == f"公司中标金额\n{outcome}\n"
     else:
-        assert (done.returncode, "on a CPU with VNNI" in done.stderr) == (2, True)
+        assert (done.returncode, "int8 is for predicting" in done.stderr) == (2, True)
 
 
 def test_a_folder_named_coverage_does_no_harm(tmp_path):

@@ -31,15 +31,18 @@ from nlpkit.plugins.backends.kernels.vectors import (
     full,
     highest,
     if_above,
+    item_size,
     lane_numbers,
     load,
     prefetch,
     store,
+    supports,
     total,
     with_half,
 )
 
 _HIDDEN = -1e30
+_HAS_BF16 = supports("bf16")
 
 
 class Layout(NamedTuple):
@@ -92,9 +95,10 @@ def attend(
         raise ValueError(f"{memory.shape} doesn't fit queries of {out.shape}")
     # The 32 spare columns stop the rows from mapping to the same set of the CPU's cache.
     shape = threads * ROWS, round_up(max(layout.slot_count, width)) + 32
-    left = np.zeros(shape, np.uint16 if in_bf16 else np.float32)
+    left = np.zeros(shape, np.uint16 if in_bf16 and _HAS_BF16 else np.float32)
+    key = np.empty((threads, round_up(width) + 32), np.uint16 if in_bf16 else np.float32)
     kept = stores or new_stores(threads, 1, layout.slot_count, width, in_bf16)
-    scratch = left, left.view(np.float32), np.empty(shape, np.float32)
+    scratch = left, key, key.view(np.float32), np.empty(shape, np.float32)
     run = kernel(_attend, "bf16" if in_bf16 else "fp32")
     run(threads, (out, queries, memory, *kept, stores is not None, *scratch, layout))
 
@@ -107,17 +111,19 @@ def _attend(
     all_values: Array,
     keeps: bool,
     left: Array,
+    key: Array,
     words: Array,
     scores: Array,
     layout: Layout,
 ) -> None:
-    """`left` holds each thread's rows to multiply, and `words` is a float32 view of it."""
-    heads, mine, per_word = layout.heads, thread_number() * ROWS, 4 // left.itemsize
+    """Each thread has rows to multiply in `left`, and a row of `key`, which `words` views."""
+    heads, me, per_word = layout.heads, thread_number(), 4 // item_size(key)
+    mine = me * ROWS
     width = out.shape[1] // heads
     depth = (width + per_word - 1) // per_word
-    for task in range(thread_number(), len(layout.lengths) * heads, team_size()):
+    for task in range(me, len(layout.lengths) * heads, team_size()):
         lane, head = divmod(task, heads)
-        place = (lane, head) if keeps else (mine // ROWS, 0)
+        place = (lane, head) if keeps else (me, 0)
         keys, values, length = all_keys[place], all_values[place], layout.lengths[lane]
         at = head * width
         key_at = memory.shape[1] - 2 * out.shape[1] + at
@@ -126,27 +132,29 @@ def _attend(
                 store(values, (length // per_word, j), LANES, full(0))
         for column in range(_count(layout.arrivals, lane)):
             token, slot = layout.arrivals[lane, column], layout.slots[lane, column]
-            _fetch(left, mine, memory, token, key_at, width, 1.0)
+            _fetch(key, me, memory, token, key_at, width, 1.0)
             for k in range(depth):
-                keys[np.uint64(slot // LANES * depth + k), slot % LANES] = words[np.uint64(mine), k]
+                keys[np.uint64(slot // LANES * depth + k), slot % LANES] = words[np.uint64(me), k]
             _write_value(values, slot, per_word, memory, token, key_at + out.shape[1], width)
         count = _count(layout.queries, lane)
         for first in range(0, count, ROWS):
             tokens = layout.queries[lane, first : min(first + ROWS, count)]
+            rows = len(tokens)
             for row, token in enumerate(tokens):
                 _fetch(left, mine + row, queries, token, at, width, layout.scale * LOG2_E)
             # A cache comes from main memory, so this thread's next head is fetched meanwhile.
             skip = team_size() * (keeps and not first)
             for j in range(0, length, LANES):
-                ahead = skip * keys.size + j * depth
-                sums = multiply(left, mine, keys, j // LANES * depth, 0, depth, ahead, LANES)
-                for row in range(ROWS):
+                block = keys[j // LANES * depth : (j // LANES + 1) * depth]
+                sums = multiply(left, mine, rows, block, 0, per_word, (skip * keys.size, LANES))
+                for row in range(rows):
                     store(scores, (mine + row, j), LANES, sums[row])
-            for row in range(len(tokens)):
+            for row in range(rows):
                 _softmax(left, scores, mine + row, layout, lane, head, first + row)
             for j in range(0, width, LANES):
-                slots = (length + per_word - 1) // per_word
-                sums = multiply(left, mine, values, 0, j, slots, skip * values.size, LANES)
+                read = values[: (length + per_word - 1) // per_word]
+                fetch = skip * values.size + j * len(read), LANES
+                sums = multiply(left, mine, rows, read, j, per_word, fetch)
                 for row, token in enumerate(tokens):
                     store(out, (token, at + j), width - j, sums[row] * scores[mine + row, 0])
 

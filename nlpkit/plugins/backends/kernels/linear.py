@@ -16,6 +16,7 @@ from nlpkit.plugins.backends.kernels.launching import (
 from nlpkit.plugins.backends.kernels.tiles import (
     LOG2_E,
     ROWS,
+    RUN,
     Vector,
     aligned,
     exp2,
@@ -24,11 +25,13 @@ from nlpkit.plugins.backends.kernels.tiles import (
     round_up,
 )
 from nlpkit.plugins.backends.kernels.vectors import (
+    HAS_VNNI,
     LANES,
     from_integers,
     full,
     highest,
     if_above,
+    item_size,
     load,
     rounded,
     store,
@@ -44,6 +47,9 @@ _BIAS, _SCALE, _SUM = range(3)
 _NO_RESIDUAL = np.empty((0, 0), np.float32)
 # Rows are converted this many at a time, which stay in the CPU's caches while the weights pass.
 _BLOCK = 64 * ROWS
+# An int16 sums 2 * RUN products of a byte and a weight. It can't overflow if the weights of each
+# sign add up to 128 at most, as 255 * 128 < 2**15, and rounding adds at most a half to each.
+_MOST_IN_A_RUN = 128 - RUN
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -59,8 +65,8 @@ class Linear:
         self.outputs, self._inputs = weight.shape
         self._terms = np.zeros((3, round_up(self.outputs)), np.float32)
         self._terms[_BIAS, : self.outputs] = 0 if bias is None else bias
-        depth = -(-self._inputs * np.dtype(self._storage).itemsize // 4)
-        self._panels = aligned((round_up(self.outputs) // LANES * depth, LANES), np.float32)
+        depth = round_up(self._inputs * np.dtype(self._storage).itemsize, 4 * RUN) // 4
+        self._panels = aligned((round_up(self.outputs) // LANES, depth, LANES), np.float32)
         rows = np.empty((most_threads(), LANES, round_up(self._inputs)), self._storage)
         words = self._panels.view(np.int32), rows.view(np.int32)
         kernel(_pack, precision)(len(rows), (*words, rows, weight, self._terms))
@@ -87,27 +93,43 @@ def _extremes(x: Array, row: int) -> tuple[float, float]:
     return total(faults) - highest(low), total(faults) + highest(high)
 
 
+@inlined
+def _heaviest_run(weight: Array, row: int) -> float:
+    """The largest sum of weights of one sign whose products `multiply` adds in one int16."""
+    most = np.float32(0)
+    for start in range(0, weight.shape[1], 4 * RUN):
+        for first in (start, start + 2):
+            size = net = np.float32(0)
+            for n in range(2 * RUN):
+                j = first + n // 2 * 4 + n % 2
+                value = weight[row, np.uint64(j)] if j < weight.shape[1] else np.float32(0)
+                size, net = size + abs(value), net + value
+            most = max(most, size + abs(net))
+    return float(most / 2)
+
+
 def _pack(panels: Array, words: Array, rows: Array, weight: Array, terms: Array) -> None:
     """Each thread converts a panel's weights in `rows`, of which `words` is an int32 view."""
     (outputs, inputs), me = weight.shape, thread_number()
-    depth = len(panels) * LANES // terms.shape[1]
-    for panel in my_share(terms.shape[1] // LANES):
+    for panel in my_share(len(panels)):
         for lane in range(LANES):
             n = min(panel * LANES + lane, outputs - 1)
             scale, sums = 1.0, full(0)
-            if rows.itemsize == 1:
+            if item_size(rows) == 1:
                 low, high = _extremes(weight, n)
                 scale = max(-low, high, 1e-12) / 127
+                if not HAS_VNNI:
+                    scale = max(scale, _heaviest_run(weight, n) / _MOST_IN_A_RUN)
             for j in range(0, inputs, LANES):
                 values = load(weight, (n, j), inputs - j)
-                if rows.itemsize == 1:
+                if item_size(rows) == 1:
                     values = rounded(values * (1 / scale))
                     sums = sums + values
                 store(rows, (me, lane, j), LANES, values)
             terms[_SCALE, n], terms[_SUM, n] = scale, scale * total(sums)
-        for k in range(depth):
+        for k in range(panels.shape[1]):
             for lane in range(LANES):
-                panels[panel * depth + k, lane] = words[me, lane, k]
+                panels[panel, k, lane] = words[me, lane, k]
 
 
 def _linear(
@@ -120,8 +142,7 @@ def _linear(
     activation: int,
     residual: Array,
 ) -> None:
-    panel_count = terms.shape[1] // LANES
-    depth = len(panels) // panel_count
+    panel_count, depth, _ = panels.shape
     for start in range(0, len(x), _BLOCK):
         rows = min(_BLOCK, len(x) - start)
         tiles = (rows + ROWS - 1) // ROWS
@@ -132,12 +153,12 @@ def _linear(
         for task in my_share(panel_count * tiles):
             panel, tile = divmod(task, tiles)
             # Each of a panel's tiles prefetches a part of the next panel.
-            ahead, pace = ((panel + 1) * tiles + tile) * depth * LANES // tiles, LANES // tiles + 1
-            sums = multiply(left, tile * ROWS, panels, panel * depth, 0, depth, ahead, pace)
-            column = panel * LANES
-            for n in range(min(ROWS, rows - tile * ROWS)):
+            fetch = (tiles + tile) * depth * LANES // tiles, LANES // tiles + 1
+            count, column = min(ROWS, rows - tile * ROWS), panel * LANES
+            sums = multiply(left, tile * ROWS, count, panels[panel], 0, 4 // item_size(left), fetch)
+            for n in range(count):
                 y, row = sums[n], tile * ROWS + n
-                if left.itemsize == 1:
+                if item_size(left) == 1:
                     y = from_integers(y) * load(terms, (_SCALE, column), LANES) * ranges[row, 1]
                     y = y + load(terms, (_SUM, column), LANES) * ranges[row, 0]
                 y = _activate(y + load(terms, (_BIAS, column), LANES), activation)
@@ -150,14 +171,14 @@ def _linear(
 def _convert(left: Array, ranges: Array, place: int, x: Array, row: int) -> None:
     """Convert a row to the weight's type. In int8 a value is `low + step * byte`."""
     low, step = 0.0, 1.0
-    if left.itemsize == 1:
+    if item_size(left) == 1:
         low, high = _extremes(x, row)
         step = max(high - low, 1e-12) / 255
         low = np.rint(low / step) * step  # so that zero stays zero
         ranges[place, 0], ranges[place, 1] = low, step
     for j in range(0, x.shape[1], LANES):
         values = load(x, (row, j), x.shape[1] - j)
-        if left.itemsize == 1:
+        if item_size(left) == 1:
             values = rounded((values - low) * (1 / step))
             values = if_above(values, 255, 255, larger(values, 0))
         store(left, (place, j), LANES, values)

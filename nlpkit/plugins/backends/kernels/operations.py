@@ -22,7 +22,7 @@ class CpuKernels:
 
     def __init__(self, backend: "FrameworkBackend") -> None:
         self._backend, self._view, self._empty = backend, backend.host_view, backend.host_empty
-        self.attention = KernelAttention(backend, backend.precision != "fp32" and supports("bf16"))
+        self.attention = KernelAttention(backend, backend.precision != "fp32")
 
     def linear(
         self,

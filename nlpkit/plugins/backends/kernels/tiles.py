@@ -8,18 +8,25 @@ import numpy as np
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends.kernels.launching import inlined
 from nlpkit.plugins.backends.kernels.vectors import (
+    HAS_VNNI,
     LANES,
     accumulate,
     full,
+    half,
     if_above,
+    item_size,
     load,
     power_of_two,
     prefetch,
     rounded,
+    widen,
 )
 
 Vector = Any
-ROWS = 6  # a tile's rows; `multiply` has a variable for each
+Tile = tuple[Vector, ...]
+ROWS = 6  # a tile's rows; `_add` has a variable for each
+RUN = 4
+"""Without VNNI, int8 products are summed in int16 for this many words, and only then widened."""
 LOG2_E = math.log2(math.e)
 
 
@@ -36,23 +43,85 @@ def round_up(count: int, unit: int = LANES) -> int:
 
 @inlined
 def multiply(
-    left: Array, row: int, right: Array, first: int, column: int, depth: int, ahead: int, pace: int
-) -> tuple[Vector, ...]:
-    """left[row : row + ROWS, :depth] @ right[first : first + depth, column : column + LANES].
+    left: Array, row: int, rows: int, right: Array, column: int, per_word: int, fetch: Any
+) -> Tile:
+    """left[row : row + rows] @ right[:, column : column + LANES], for up to ROWS rows.
 
-    Meanwhile it prefetches `right` from its item number `ahead`, `pace` items a step.
+    A word of `right` holds `per_word` numbers. Meanwhile it prefetches `right`: `fetch` is the
+    first item's number, and the items to advance with each word.
     """
-    a = b = c = d = e = f = full(0)
-    for k in range(depth):
+    if rows == 1:  # each call is compiled for its own number of rows
+        return _multiply(left, row, 1, right, column, per_word, fetch)
+    if rows <= 4:
+        return _multiply(left, row, 4, right, column, per_word, fetch)
+    return _multiply(left, row, ROWS, right, column, per_word, fetch)
+
+
+@inlined
+def _multiply(
+    left: Array, row: int, rows: int, right: Array, column: int, per_word: int, fetch: Any
+) -> Tile:
+    zero, (ahead, pace) = full(0), fetch
+    sums = zero, zero, zero, zero, zero, zero
+    if item_size(left) == 1 and not HAS_VNNI:
+        for run in range(len(right) // RUN):
+            for n in range(RUN):
+                prefetch(right, (0, ahead + run * RUN * pace + n * LANES))
+            sums = _add_run(sums, left, row, rows, run * RUN, right)
+        return sums
+    for k in range(len(right)):
         prefetch(right, (0, ahead + k * pace))
-        factors = load(right, (first + k, column), LANES)
-        a = accumulate(left, (row, 0), k, a, factors)
+        factors = load(right, (k, column), LANES)
+        if item_size(left) * per_word > 4:  # float32 by bf16, on a CPU with no bf16 products
+            sums = _add(sums, left, row, rows, 2 * k, half(factors, 0))
+            sums = _add(sums, left, row, rows, 2 * k + 1, half(factors, 1))
+        else:
+            sums = _add(sums, left, row, rows, k, factors)
+    return sums
+
+
+@inlined
+def _add(sums: Tile, left: Array, row: int, rows: int, k: int, factors: Vector) -> Tile:
+    a, b, c, d, e, f = sums
+    a = accumulate(left, (row, 0), k, a, factors)
+    if rows > 1:
         b = accumulate(left, (row + 1, 0), k, b, factors)
         c = accumulate(left, (row + 2, 0), k, c, factors)
         d = accumulate(left, (row + 3, 0), k, d, factors)
+    if rows > 4:
         e = accumulate(left, (row + 4, 0), k, e, factors)
         f = accumulate(left, (row + 5, 0), k, f, factors)
     return a, b, c, d, e, f
+
+
+@inlined
+def _add_run(sums: Tile, left: Array, row: int, rows: int, k: int, right: Array) -> Tile:
+    """For a `right` of LANES columns. It goes a row at a time, which needs fewer registers."""
+    a, b, c, d, e, f = sums
+    at = k * LANES
+    factors = (
+        load(right, (0, at), LANES),
+        load(right, (0, at + LANES), LANES),
+        load(right, (0, at + 2 * LANES), LANES),
+        load(right, (0, at + 3 * LANES), LANES),
+    )
+    a = widen(a, _run(left, row, k, factors))
+    if rows > 1:
+        b = widen(b, _run(left, row + 1, k, factors))
+        c = widen(c, _run(left, row + 2, k, factors))
+        d = widen(d, _run(left, row + 3, k, factors))
+    if rows > 4:
+        e = widen(e, _run(left, row + 4, k, factors))
+        f = widen(f, _run(left, row + 5, k, factors))
+    return a, b, c, d, e, f
+
+
+@inlined
+def _run(left: Array, row: int, k: int, factors: tuple[Vector, ...]) -> Vector:
+    sums = full(0)
+    for n in range(RUN):
+        sums = accumulate(left, (row, 0), k + n, sums, factors[n])
+    return sums
 
 
 @inlined

@@ -20,18 +20,23 @@ FEATURES = frozenset(
 _REGISTER, LANES = (16, 64) if "+avx512bw" in FEATURES else (8, 16)
 
 _NEEDED = {
-    "fp32": [{"+avx2", "+fma"}],
-    "bf16": [{"+avx512bf16"}],
-    "int8": [{"+avx512vnni"}, {"+avxvnni"}],
+    "fp32": {"+avx2", "+fma"},
+    "bf16": {"+avx512bf16"},
+    "int8": {"+avx2", "+fma"},
 }
+HAS_VNNI = ("+avx512vnni" if _REGISTER == 16 else "+avxvnni") in FEATURES
 
 
 def supports(precision: str) -> bool:
-    return not config.DISABLE_JIT and any(own <= FEATURES for own in _NEEDED.get(precision, ()))
+    return not config.DISABLE_JIT and precision in _NEEDED and _NEEDED[precision] <= FEATURES
 
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
+_FLOAT, _INT, _SHORT, _BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
 _FLOATS, _INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+
+
+def _register_of(item: Any) -> Any:
+    return ir.VectorType(item, _REGISTER * 32 // getattr(item, "width", 32))
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -71,6 +76,21 @@ class _Code:
         kind = ir.FunctionType(result, [value.type for value in values])
         function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{name}")
         return self.builder.call(function, values, fastmath=fastmath)
+
+    def by_register(self, emit: Callable[..., Any], *vectors: Any) -> Any:
+        """`emit` on each register's worth of the vectors, as an x86 instruction takes no more."""
+        parts = []
+        for start in range(0, LANES, _REGISTER):
+            own = (self.pick(v, v, range(start, start + _REGISTER)) for v in vectors)
+            parts.append(self.register(emit(*own), _FLOAT))
+        while parts[1:]:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [self.pick(a, b, range(2 * a.type.count)) for a, b in pairs]
+        return parts[0]
+
+    def register(self, value: Any, item: Any) -> Any:
+        """One register's bits, as items of another type."""
+        return self.builder.bitcast(value, _register_of(item))
 
     def address(self, kind: Any) -> Any:
         """The address of the first argument, an array, at the index that is the second."""
@@ -179,10 +199,25 @@ def with_half(code: _Code) -> Any:
     )
 
 
+@_instruction()
+def half(code: _Code) -> Any:
+    """half(words, n): the nth of each pair of bf16."""
+    builder, words = code.builder, code.builder.bitcast(code.vector(0), _INTS)
+    is_second = code.number(1, types.boolean)
+    first, second = builder.shl(words, _INTS(16)), builder.and_(words, _INTS(0xFFFF0000))
+    return builder.bitcast(builder.select(is_second, second, first), _FLOATS)
+
+
+@_instruction(types.intp)
+def item_size(code: _Code) -> Any:
+    """An array's `itemsize` as a constant, so that branches for other types aren't compiled."""
+    return code.context.get_constant(types.intp, code.kinds[0].dtype.bitwidth // 8)
+
+
 @_instruction(types.none)
 def prefetch(code: _Code) -> Any:
     """prefetch(array, index), into the second-level cache. The index may be past the end."""
-    code.call("prefetch.p0", ir.VoidType(), code.address(ir.IntType(8)), *map(_INT, (0, 2, 1)))
+    code.call("prefetch.p0", ir.VoidType(), code.address(_BYTE), *map(_INT, (0, 2, 1)))
     return code.context.get_dummy_value()
 
 
@@ -191,26 +226,40 @@ def accumulate(code: _Code) -> Any:
     """accumulate(array, index, n, sums, vector): add the vector times the nth word from there.
 
     A word is a float32, two bf16 or four uint8, as the array is. The vector's lanes are then words
-    of the same kind, but signed. With uint8 the sums are integers, for `from_integers`.
+    of the same kind, but signed. With uint8 the sums are integers, for `from_integers`. Without
+    VNNI each is two int16, one for each half of the word, which `widen` must add in time.
     """
     builder, dtype, (n, sums, vector) = code.builder, code.kinds[0].dtype, code.values[2:]
     word = builder.load(builder.gep(code.address(_FLOAT), [n]), align=1)
     if dtype == types.float32:
         return code.call(f"fma.v{LANES}f32", _FLOATS, code.spread(word), vector, sums)
-    floats, words = ir.VectorType(_FLOAT, _REGISTER), ir.VectorType(_INT, _REGISTER)
-    name, kind = (
-        ("avx512bf16.dpbf16ps", floats) if dtype == types.uint16 else ("avx512.vpdpbusd", words)
-    )
-    left, parts = builder.bitcast(code.spread(word, _REGISTER), words), []
-    for start in range(0, LANES, _REGISTER):
-        old, right = (code.pick(v, v, range(start, start + _REGISTER)) for v in (sums, vector))
-        operands = builder.bitcast(old, kind), left, builder.bitcast(right, words)
-        new = code.call(f"x86.{name}.{32 * _REGISTER}", kind, *operands)
-        parts.append(builder.bitcast(new, floats))
-    while parts[1:]:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [code.pick(a, b, range(2 * a.type.count)) for a, b in pairs]
-    return parts[0]
+    left, cast = code.spread(word, _REGISTER), code.register
+
+    def add(old: Any, right: Any) -> Any:
+        if dtype == types.uint8 and not HAS_VNNI:
+            name = "avx512.pmaddubs.w.512" if _REGISTER == 16 else "avx2.pmadd.ub.sw"
+            factors = cast(left, _BYTE), cast(right, _BYTE)
+            pairs = code.call(f"x86.{name}", _register_of(_SHORT), *factors)
+            return builder.add(cast(old, _SHORT), pairs)
+        is_bf16 = dtype == types.uint16
+        name, item = ("avx512bf16.dpbf16ps", _FLOAT) if is_bf16 else ("avx512.vpdpbusd", _INT)
+        operands = cast(old, item), cast(left, _INT), cast(right, _INT)
+        return code.call(f"x86.{name}.{32 * _REGISTER}", _register_of(item), *operands)
+
+    return code.by_register(add, sums, vector)
+
+
+@_instruction()
+def widen(code: _Code) -> Any:
+    """widen(totals, sums): add each lane's two int16 to its int32."""
+    name, cast = "avx512.pmaddw.d.512" if _REGISTER == 16 else "avx2.pmadd.wd", code.register
+
+    def add(totals: Any, sums: Any) -> Any:
+        factors = cast(sums, _SHORT), _register_of(_SHORT)(1)
+        pairs = code.call(f"x86.{name}", _register_of(_INT), *factors)
+        return code.builder.add(cast(totals, _INT), pairs)
+
+    return code.by_register(add, *code.values)
 
 
 @_instruction()
