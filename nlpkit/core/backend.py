@@ -125,6 +125,11 @@ class Backend(ABC):
     def numpy(self, x: Tensor) -> Array:
         """Copy the tensor to the host."""
 
+    def read_later(self, x: Tensor) -> Callable[[], Array]:
+        """Start `numpy(x)`. Collecting the result doesn't wait for any later work."""
+        values = self.numpy(x)
+        return lambda: values
+
     @abstractmethod
     def float32(self, x: Tensor) -> Tensor: ...
 

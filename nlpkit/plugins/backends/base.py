@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from nlpkit.plugins.backends.kernels.operations import CpuKernels
 
 _DROPOUT_OFFSETS = 1 << 20
+MOST_PINNED_BYTES = 1 << 23
+"""A copy from pinned memory doesn't wait for the GPU. Larger arrays are weights, which may wait."""
 
 
 class FrameworkSettings(Settings):
@@ -35,6 +37,11 @@ class FrameworkSettings(Settings):
     )
     kernels: bool = Field(
         True, description="On an x86 CPU, predict with nlpkit's kernels, not the framework's"
+    )
+    replay: bool = Field(
+        False,
+        description="On a GPU, record the work for each size of batch as a CUDA graph, and replay "
+        "it. It has never run on one",
     )
 
 
@@ -78,7 +85,7 @@ class FrameworkBackend(Backend):
         self._wants_kernels = self._prefers_kernels()
         if self.precision == "int8" and not self._kernels:
             raise NlpkitError(
-                "int8 is for predicting on a CPU with VNNI, on Linux, with kernels=true. "
+                "int8 is for predicting on an x86 CPU with AVX2, on Linux, with kernels=true. "
                 "Use --precision auto."
             )
         if self.device == "cpu":
@@ -103,6 +110,19 @@ class FrameworkBackend(Backend):
     @abstractmethod
     def _choose_attention(self) -> Attention:
         """The strategy for this device and these settings, for when the kernels don't run."""
+
+    @abstractmethod
+    def record(self, function: Callable[[], None], pool: Any = None) -> Callable[[], None]:
+        """Capture a function's work on the GPU, without doing it, and return its replay.
+
+        The function has run before, so that libraries are warm. It neither uploads nor reads, and
+        the caller keeps alive every tensor that it uses. Recordings of one `pool` share their
+        temporary memory, so replaying one overwrites what another has left there.
+        """
+
+    @abstractmethod
+    def recording_pool(self) -> Any:
+        """A new pool for `record`. It can't be used again once all its recordings are freed."""
 
     @abstractmethod
     def openmp(self) -> tuple[str, Callable[[], int]]:

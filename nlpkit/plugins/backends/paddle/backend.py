@@ -12,13 +12,13 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.helpers.cores import thread_count
 from nlpkit.plugins.backends.attention import Attention
-from nlpkit.plugins.backends.base import FrameworkBackend
+from nlpkit.plugins.backends.base import MOST_PINNED_BYTES, FrameworkBackend
 from nlpkit.plugins.backends.host import cpu_flags
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 from nlpkit.plugins.backends.paddle import cpu
 from nlpkit.plugins.backends.paddle.arrays import PaddleArrays
 from nlpkit.plugins.backends.paddle.attention import PaddleAttention
-from nlpkit.plugins.backends.paddle.importing import paddle
+from nlpkit.plugins.backends.paddle.importing import SELECTED_CARD, paddle
 
 functional = paddle.nn.functional
 
@@ -80,7 +80,8 @@ class PaddleBackend(FrameworkBackend):
                         "Use --precision auto, or --backend torch."
                     )
                 self.precision = "fp32"
-        self._place = paddle.set_device(self.device)
+        card = os.environ.get(SELECTED_CARD, "0").partition(",")[0] or "0"
+        self._place = paddle.set_device(f"gpu:{card}" if self.device == "gpu" else "cpu")
 
     def describe(self) -> dict[str, Any]:
         described = super().describe()
@@ -122,20 +123,26 @@ class PaddleBackend(FrameworkBackend):
         )
 
     def join(self, rank: int, world: int, local_rank: int) -> None:
-        gpu = os.environ.setdefault("FLAGS_selected_gpus", str(local_rank))
+        gpu = os.environ.setdefault(SELECTED_CARD, str(local_rank))
+        if self.device == "gpu":
+            if int(gpu) >= (count := paddle.device.cuda.device_count()):
+                raise NlpkitError(f"There are only {count} GPUs here.")
+            self._place = paddle.set_device(f"gpu:{gpu}")
         if not paddle.distributed.is_initialized():
             if "PADDLE_TRAINER_ID" not in os.environ:
                 os.environ.update(_paddle_variables(rank, world))
             os.environ["PADDLE_DISTRI_BACKEND"] = "nccl" if self.device == "gpu" else "gloo"
             paddle.distributed.init_parallel_env()
-        if self.device == "gpu":
-            self._place = paddle.set_device(f"gpu:{gpu}")
         self.rank, self.world = rank, world
 
     def tensor(self, array: Array) -> Tensor:
         array = np.ascontiguousarray(array)
-        if self.device == "gpu" or not array.size:
+        on_gpu = isinstance(self._place, paddle.CUDAPlace)
+        if not array.size or (on_gpu and array.nbytes > MOST_PINNED_BYTES):
             return paddle.to_tensor(array, place=self._place)
+        if on_gpu:
+            pinned = paddle.to_tensor(array, place=paddle.CUDAPinnedPlace())
+            return pinned.cuda(self._place.get_device_id(), blocking=False)
         # Each `to_tensor` leaks a hundred bytes, which adds up in a server.
         tensor = paddle.empty(array.shape, array.dtype)
         np.copyto(np.asarray(_Memory(tensor, array.dtype.str)), array)
@@ -151,6 +158,34 @@ class PaddleBackend(FrameworkBackend):
 
     def numpy(self, x: Tensor) -> Array:
         return np.asarray((self.float32(x) if x.is_floating_point() else x).numpy())
+
+    def read_later(self, x: Tensor) -> Callable[[], Array]:
+        if not x.place.is_gpu_place():
+            return super().read_later(x)
+        x = self.float32(x.detach()) if x.is_floating_point() else x
+        on_host, copied = x.contiguous().pin_memory(blocking=False), paddle.device.Event()
+        copied.record()
+
+        def collect() -> Array:
+            copied.synchronize()
+            return self.numpy(on_host)
+
+        return collect
+
+    def record(self, function: Callable[[], None], pool: Any = None) -> Callable[[], None]:
+        from paddle.device.cuda.graphs import CUDAGraph
+
+        graph = CUDAGraph(self._place, "thread_local", pool)
+        graph.capture_begin()
+        try:
+            function()
+        finally:
+            graph.capture_end()
+        replay: Callable[[], None] = graph.replay
+        return replay
+
+    def recording_pool(self) -> Any:
+        return paddle.base.core.CUDAGraph.gen_new_memory_pool_id()
 
     def optimizer(self, groups: Sequence[tuple[list[Tensor], float]], clip: float) -> Optimizer:
         return PaddleAdamW(self, groups, clip)

@@ -1,11 +1,31 @@
-"""Import Paddle so that it uses every core, and the CPU's fastest instructions."""
+"""Import Paddle so that it uses every core, the CPU's fastest instructions, and its own card."""
 
+import ctypes
 import logging
 import os
 import warnings
+from contextlib import suppress
 
 from nlpkit.helpers.cores import thread_count
 from nlpkit.plugins.backends.host import cpu_flags, mkl_cpu_type
+
+SELECTED_CARD = "FLAGS_selected_gpus"
+
+
+def _count_cards() -> int:
+    """Ask the driver, which touches no card."""
+    count = ctypes.c_int()
+    with suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuInit(0)
+        driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+# Paddle selects a card as it is imported, and exits if there is no such card. Its own launcher sets
+# this variable. Under any other, every process would begin on card 0.
+if (_rank := os.environ.get("LOCAL_RANK", "")).isdigit() and int(_rank) < _count_cards():
+    os.environ.setdefault(SELECTED_CARD, _rank)
 
 if _cpu_type := mkl_cpu_type(cpu_flags()):
     os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _cpu_type)
@@ -28,4 +48,4 @@ if _users_setting is not None:
     os.environ["OMP_NUM_THREADS"] = _users_setting
 paddle.base.core.set_num_threads(_threads)
 
-__all__ = ["paddle"]
+__all__ = ["SELECTED_CARD", "paddle"]

@@ -3,8 +3,9 @@
 import atexit
 import logging
 import os
+import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,15 @@ from nlpkit.core.backend import Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends.attention import Attention
-from nlpkit.plugins.backends.base import FrameworkBackend
+from nlpkit.plugins.backends.base import MOST_PINNED_BYTES, FrameworkBackend
 from nlpkit.plugins.backends.host import cpu_flags, has_bf16, keep_few_kernels
 from nlpkit.plugins.backends.torch.arrays import TorchArrays
 from nlpkit.plugins.backends.torch.attention import TorchAttention
 from nlpkit.plugins.backends.torch.training import CrossEntropy, TorchAdamW
 
 logger = logging.getLogger(__name__)
+
+_capturing = threading.Lock()
 
 if hasattr(os, "register_at_fork"):
     # A forked child would wait for ever for its parent's OpenMP threads.
@@ -122,7 +125,8 @@ class TorchBackend(FrameworkBackend):
 
     def tensor(self, array: Array) -> Tensor:
         on_host = torch.from_numpy(np.require(array, requirements=["C", "W"]))
-        # CUDA has read the array when this returns. A blocking copy would also wait for the GPU.
+        if self._place.type == "cuda" and array.nbytes <= MOST_PINNED_BYTES:
+            on_host = on_host.pin_memory()
         return on_host.to(self._place, non_blocking=True)
 
     def parameter(self, array: Array) -> Tensor:
@@ -135,6 +139,47 @@ class TorchBackend(FrameworkBackend):
     def numpy(self, x: Tensor) -> Array:
         dtype = torch.float32 if x.is_floating_point() else x.dtype
         return np.asarray(x.detach().to("cpu", dtype, copy=True).numpy())
+
+    def read_later(self, x: Tensor) -> Callable[[], Array]:
+        if not x.is_cuda:
+            return super().read_later(x)
+        # This copies to pinned memory.
+        on_host, copied = x.detach().to("cpu", non_blocking=True), torch.cuda.Event()
+        copied.record()
+
+        def collect() -> Array:
+            copied.synchronize()
+            return self.numpy(on_host)
+
+        return collect
+
+    def record(self, function: Callable[[], None], pool: Any = None) -> Callable[[], None]:
+        # `torch.cuda.graph` would wait for the GPU and empty its caches for each recording.
+        graph, stream = torch.cuda.CUDAGraph(), self._capture_stream
+        with _capturing:
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    function()
+                finally:
+                    graph.capture_end()
+            torch.cuda.current_stream().wait_stream(stream)
+        replay: Callable[[], None] = graph.replay
+        return replay
+
+    @cached_property
+    def _capture_stream(self) -> Any:
+        """The default stream can't be captured."""
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):  # cuBLAS allocates workspaces, which no pool should own
+            x = torch.zeros(16, 16, dtype=self._dtype, device=self._place, requires_grad=True)
+            with torch.enable_grad():
+                functional.linear(x, x, x[0]).sum().backward()
+        return stream
+
+    def recording_pool(self) -> Any:
+        return torch.cuda.graph_pool_handle()
 
     def optimizer(self, groups: Sequence[tuple[list[Tensor], float]], clip: float) -> Optimizer:
         return TorchAdamW(self, groups, clip)
