@@ -1,9 +1,9 @@
 """Read and write the config and the weights in a model's folder, without a framework."""
 
+import json
 import pickle
 import re
 import zipfile
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.core.tokens import Array
 from nlpkit.engine.files import replacing, write_json
-from nlpkit.engine.models.pickles import read_paddle_file, read_torch_file
+from nlpkit.engine.models.pickles import read_paddle_file, read_torch_file, stored_type
+from nlpkit.helpers.mapped import file_bytes
 from nlpkit.helpers.model_files import read_json
 
 CONFIG_FILES = ("config.json", "model_config.json", "ernie_config*.json", "bert_config*.json")
@@ -25,6 +26,11 @@ _OLD_KEYS = {
     "num_classes": "num_labels",
     "num_encoder_layers": "encoder_layers",
     "emb_size": "embedding_size",
+}
+_SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+    for kind in ("float", "int", "uint")
+    for bits in (8, 16, 32, 64)
 }
 
 
@@ -64,11 +70,19 @@ def read_model_config(folder: Path) -> dict[str, Any]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:
+    """The library checks the file, but its arrays would be copies."""
     with safetensors.safe_open(path, "numpy") as file:
         names = file.keys()
-        if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
-            import_module("ml_dtypes")  # teaches NumPy bfloat16, and is slow to import
-        return {name: file.get_tensor(name) for name in names}
+    data, weights = file_bytes(path), {}
+    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+    header = json.loads(data[8:start].tobytes())
+    for name in names:
+        kind, shape, (first, last) = (header[name][k] for k in ("dtype", "shape", "data_offsets"))
+        if kind not in _SAFETENSORS_TYPES:
+            raise TypeError(f"{name} is in {kind}, which nlpkit doesn't read")
+        dtype = stored_type(_SAFETENSORS_TYPES[kind])
+        weights[name] = data[start + first : start + last].view(dtype).reshape(shape)
+    return weights
 
 
 _READERS = {
@@ -125,6 +139,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 
 def read_weights(path: Path) -> dict[str, Array]:
+    """Read-only arrays. Except for Paddle's, they lie in the mapped file."""
     try:
         return dict(_READERS[path.suffix](path))
     except _CORRUPT as error:

@@ -27,6 +27,7 @@ from nlpkit.engine.settings import (
     pick,
     refuse_unknown,
 )
+from nlpkit.helpers.mapped import reading
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +79,8 @@ def trained_task(
 ) -> Task:
     """Build the task on the stored model's architecture, with these trained weights."""
     changes = Changes(lm_head=choices.task.predicts_tokens(), trains=False)
-    backbone = stored.backbone_class(checkpoint, backend, changes)
+    with reading(*checkpoint.weights.values()):
+        backbone = stored.backbone_class(checkpoint, backend, changes)
     return choices.task(choices.task_settings, backbone, tokenizer, choices.decoder, state)
 
 
@@ -145,7 +147,8 @@ def prepare_task(
         tasks=kind.task_ids,
         random_seed=recipe.seed if recipe.from_scratch else None,
     )
-    backbone = stored.backbone_class(checkpoint, backend, changes)
+    with reading(*checkpoint.weights.values()):
+        backbone = stored.backbone_class(checkpoint, backend, changes)
     stored.forget_weights()
     state = kind.inherit(state, facts)
     task = kind(choices.task_settings, backbone, vocabulary.tokenizer, choices.decoder, state)

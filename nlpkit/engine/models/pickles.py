@@ -14,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.mapped import BLOCK_BYTES, file_bytes, reading
 from nlpkit.helpers.model_files import DataUnpickler
 
 _DTYPES = {
@@ -28,6 +29,12 @@ _DTYPES = {
 }
 
 
+def stored_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import_module("ml_dtypes")  # teaches NumPy bfloat16, and is slow to import
+    return np.dtype(name)
+
+
 @dataclass(frozen=True)
 class _View:
     storage: str
@@ -35,7 +42,7 @@ class _View:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def of(self, data: bytes, dtype: np.dtype[Any]) -> Array:
+    def of(self, data: Any, dtype: np.dtype[Any]) -> Array:
         # The constructor checks that the view lies within the data.
         strides = [stride * dtype.itemsize for stride in self.strides]
         return np.ndarray(self.shape, dtype, data, self.offset * dtype.itemsize, strides)
@@ -55,19 +62,33 @@ class _TorchUnpickler(DataUnpickler):
 
     def persistent_load(self, pid: Any) -> str:
         _, storage_type, key, *_ = pid
-        if storage_type == "BFloat16Storage":
-            import_module("ml_dtypes")  # teaches NumPy bfloat16, and is slow to import
-        self.dtypes[key] = np.dtype(_DTYPES[storage_type])
+        self.dtypes[key] = stored_type(_DTYPES[storage_type])
         return str(key)
 
 
+def _member(archive: zipfile.ZipFile, whole: Array, name: str) -> Any:
+    """A member's bytes. torch doesn't compress them, so they can stay in the mapped file."""
+    entry = archive.getinfo(name)
+    if entry.compress_type != zipfile.ZIP_STORED:
+        return archive.read(name)
+    with archive.open(entry) as member:
+        while member.read(BLOCK_BYTES):  # which checks its CRC
+            pass
+    # A local header has 30 bytes, and ends in the lengths of two fields that follow it.
+    start = entry.header_offset + 30
+    with reading(whole):
+        start += sum(whole[start - 4 : start].view("<u2").tolist())
+    return whole[start : start + entry.file_size]
+
+
 def read_torch_file(path: Path) -> dict[str, Array]:
+    whole = file_bytes(path)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             root = archive.namelist()[0].partition("/")[0]
             reader = _TorchUnpickler(io.BytesIO(archive.read(f"{root}/data.pkl")), path)
             views = reader.load()
-            data = {key: archive.read(f"{root}/data/{key}") for key in reader.dtypes}
+            data = {key: _member(archive, whole, f"{root}/data/{key}") for key in reader.dtypes}
     else:
         # Before torch 1.6: three header pickles, the tensors, the storages' order, the storages.
         with path.open("rb") as file:
@@ -78,7 +99,8 @@ def read_torch_file(path: Path) -> dict[str, Array]:
             data = {}
             for key in _TorchUnpickler(file, path).load():
                 size = int.from_bytes(file.read(8), "little") * reader.dtypes[key].itemsize
-                data[key] = file.read(min(size, path.stat().st_size))
+                data[key] = whole[file.tell() : file.tell() + size]
+                file.seek(len(data[key]), io.SEEK_CUR)
     return {
         name: view.of(data[view.storage], reader.dtypes[view.storage])
         for name, view in dict(views).items()

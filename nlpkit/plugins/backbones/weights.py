@@ -1,13 +1,17 @@
 """Our names for a backbone's weights, and where checkpoints keep them."""
 
 import re
+from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from nlpkit.core.backend import Backend, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.mapped import StoredWeight
+from nlpkit.plugins.backends.base import FrameworkBackend
 
 Renames = Sequence[tuple[str, str]]
 
@@ -54,6 +58,12 @@ class WeightTable(dict[str, Weight]):
 
     def read(self, find: Callable[[str], Array | None], transposed: bool) -> dict[str, Array]:
         """Every weight, in float32. `transposed` says that linear ones are stored as [in, out]."""
+        return {ours: weight.read() for ours, weight in self.locate(find, transposed).items()}
+
+    def locate(
+        self, find: Callable[[str], Array | None], transposed: bool
+    ) -> dict[str, StoredWeight]:
+        """As `read`, but the weights are only checked."""
         weights, faults = {}, []
         for ours, weight in self.items():
             flips = transposed and weight.linear
@@ -67,8 +77,7 @@ class WeightTable(dict[str, Weight]):
                 else:
                     parts.append(part.T if flips else part)
             if not faults:
-                whole = np.concatenate(parts) if parts[1:] else parts[0]
-                weights[ours] = np.ascontiguousarray(whole, np.float32)
+                weights[ours] = StoredWeight(parts)
         refuse_mismatch(faults)
         return weights
 
@@ -80,6 +89,51 @@ class WeightTable(dict[str, Weight]):
                 weight.names, np.split(weights[ours], len(weight.names)), strict=True
             )
         }
+
+
+def as_array(weight: Array | StoredWeight) -> Array:
+    return weight.read() if isinstance(weight, StoredWeight) else weight
+
+
+class Tensors(UserDict[str, Tensor]):
+    """A backbone's weights, by our names.
+
+    The CPU kernels keep a matrix in a form of their own, and a lookup needs few of its rows. So on
+    a CPU a matrix that isn't trained stays in its file, until something asks for it as a tensor.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__()
+        self._backend = backend
+        self._packs = backend.packs_weights if isinstance(backend, FrameworkBackend) else None
+
+    def add(self, name: str, weight: Array | StoredWeight, trains: bool) -> None:
+        can_stay = self._packs and self._backend.device == "cpu" and len(weight.shape) == 2
+        if isinstance(weight, StoredWeight) and can_stay and not trains:
+            self.data[name] = weight
+        else:
+            make = self._backend.parameter if trains else self._backend.tensor
+            self.data[name] = make(as_array(weight))
+
+    def tie(self, name: str, other: str) -> None:
+        """Make `name` the same weight as `other`, unless it has its own."""
+        self.data.setdefault(name, self.data[other])
+
+    def __getitem__(self, name: str) -> Tensor:
+        if isinstance(weight := self.data[name], StoredWeight):
+            tensor = self._backend.tensor(weight.read())
+            self.data |= {tied: tensor for tied, own in self.data.items() if own is weight}
+        return self.data[name]
+
+    def for_linear(self, name: str) -> Tensor:
+        """What `Backend.linear` takes as this weight."""
+        return self.data[name] if self._packs and self._packs() else self[name]
+
+    def lookup(self, name: str, rows: Array | Tensor) -> Tensor:
+        table, ops = self.for_linear(name), self._backend
+        if isinstance(table, StoredWeight) and table.shape[0] > table.block_rows:
+            return ops.tensor(table.take(rows if isinstance(rows, np.ndarray) else ops.numpy(rows)))
+        return ops.take(self[name], rows)
 
 
 def refuse_mismatch(faults: Sequence[str]) -> None:

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.mapped import StoredWeight
 from nlpkit.plugins.backends.kernels.launching import (
     barrier,
     inlined,
@@ -60,16 +61,21 @@ class Linear:
     depend on its batch.
     """
 
-    def __init__(self, weight: Array, bias: Array | None, precision: str) -> None:
+    def __init__(self, weight: StoredWeight, bias: Array | None, precision: str) -> None:
         self._run, self._storage = kernel(_linear, precision), _STORAGE[precision]
         self.outputs, self._inputs = weight.shape
-        self._terms = np.zeros((3, round_up(self.outputs)), np.float32)
-        self._terms[_BIAS, : self.outputs] = 0 if bias is None else bias
         depth = round_up(self._inputs * np.dtype(self._storage).itemsize, 4 * RUN) // 4
         self._panels = aligned((round_up(self.outputs) // LANES, depth, LANES), np.float32)
+        self._terms = np.zeros((3, round_up(self.outputs)), np.float32)
+        self._terms[_BIAS, : self.outputs] = 0 if bias is None else bias
         rows = np.empty((most_threads(), LANES, round_up(self._inputs)), self._storage)
-        words = self._panels.view(np.int32), rows.view(np.int32)
-        kernel(_pack, precision)(len(rows), (*words, rows, weight, self._terms))
+        words, step = (
+            (self._panels.view(np.int32), rows.view(np.int32)),
+            round_up(weight.block_rows),
+        )
+        for first in range(0, self.outputs, step):
+            block = weight[first : first + step]
+            kernel(_pack, precision)(len(rows), (*words, rows, block, first, self._terms))
 
     def __call__(
         self, out: Array, x: Array, activation: str | None, residual: Array | None
@@ -108,10 +114,15 @@ def _heaviest_run(weight: Array, row: int) -> float:
     return float(most / 2)
 
 
-def _pack(panels: Array, words: Array, rows: Array, weight: Array, terms: Array) -> None:
-    """Each thread converts a panel's weights in `rows`, of which `words` is an int32 view."""
+def _pack(
+    panels: Array, words: Array, rows: Array, weight: Array, first: int, terms: Array
+) -> None:
+    """`weight` holds the outputs from `first` on.
+
+    Each thread converts a panel's weights in `rows`, of which `words` is an int32 view.
+    """
     (outputs, inputs), me = weight.shape, thread_number()
-    for panel in my_share(len(panels)):
+    for panel in my_share((outputs + LANES - 1) // LANES):
         for lane in range(LANES):
             n = min(panel * LANES + lane, outputs - 1)
             scale, sums = 1.0, full(0)
@@ -126,10 +137,10 @@ def _pack(panels: Array, words: Array, rows: Array, weight: Array, terms: Array)
                     values = rounded(values * (1 / scale))
                     sums = sums + values
                 store(rows, (me, lane, j), LANES, values)
-            terms[_SCALE, n], terms[_SUM, n] = scale, scale * total(sums)
+            terms[_SCALE, first + n], terms[_SUM, first + n] = scale, scale * total(sums)
         for k in range(panels.shape[1]):
             for lane in range(LANES):
-                panels[panel, k, lane] = words[me, lane, k]
+                panels[first // LANES + panel, k, lane] = words[me, lane, k]
 
 
 def _linear(

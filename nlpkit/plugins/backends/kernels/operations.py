@@ -6,6 +6,7 @@ import numpy as np
 
 from nlpkit.core.backend import Tensor
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.mapped import StoredWeight
 from nlpkit.plugins.backends.kernels.launching import kernel, most_threads, use_threads_of
 from nlpkit.plugins.backends.kernels.linear import Linear
 from nlpkit.plugins.backends.kernels.plans import KernelAttention
@@ -27,7 +28,7 @@ class CpuKernels:
     def linear(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Tensor | StoredWeight,
         bias: Tensor | None,
         activation: str | None = None,
         residual: Tensor | None = None,
@@ -59,9 +60,10 @@ class CpuKernels:
         kernel(top_k)(most_threads(), (values, columns, rows))
         return values, columns
 
-    def _pack_linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+    def _pack_linear(self, weight: Tensor | StoredWeight, bias: Tensor | None) -> Linear:
         added = None if bias is None else self._view(bias)
-        return Linear(self._view(weight), added, self._backend.precision)
+        stored = weight if isinstance(weight, StoredWeight) else StoredWeight([self._view(weight)])
+        return Linear(stored, added, self._backend.precision)
 
     def _pack_norm(self, weight: Tensor, bias: Tensor | None) -> Array:
         scales = self._view(weight)

@@ -23,7 +23,7 @@ from nlpkit.plugins.backends.kernels.vectors import (
 )
 
 Vector = Any
-Tile = tuple[Vector, ...]
+Tile = Any  # a tuple of ROWS vectors
 ROWS = 6  # a tile's rows; `_add` has a variable for each
 RUN = 4
 """Without VNNI, int8 products are summed in int16 for this many words, and only then widened."""

@@ -1,0 +1,115 @@
+"""Weights that stay in their file, which is mapped into memory, until they are needed.
+
+A page that has been read counts as the process's memory until it is released. It can always be
+read again, even after the file has been deleted or replaced by renaming.
+"""
+
+import mmap
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from nlpkit.core.errors import NlpkitError
+from nlpkit.core.tokens import Array
+
+BLOCK_BYTES = 4 << 20
+"""How much of a weight is read before its pages are released."""
+
+
+class _MappedFile(mmap.mmap):
+    def __new__(cls, path: Path) -> Self:
+        with path.open("rb") as file:
+            self = super().__new__(cls, file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        return self
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor: int
+        self._path, self._first_version = path, self._version()
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def refuse_if_overwritten(self) -> None:
+        if self._version() != self._first_version:
+            raise NlpkitError(
+                f"{self._path} was changed while its model was in use. Load the model again. "
+                "To replace a model that is in use, write a new file and rename it."
+            )
+
+
+def file_bytes(path: Path) -> Array:
+    """A file as read-only uint8. Windows reads it whole, as it can't replace a mapped file."""
+    data = _MappedFile(path) if hasattr(mmap, "MADV_DONTNEED") else path.read_bytes()
+    return np.ndarray(len(data), np.uint8, data)
+
+
+@contextmanager
+def reading(*arrays: Array) -> Iterator[None]:
+    """Check the files that these arrays lie in, if any, and release their pages afterwards."""
+    files = {id(own): own for own in map(_owner, arrays) if isinstance(own, _MappedFile)}
+    for file in files.values():
+        file.refuse_if_overwritten()
+    yield
+    for file in files.values():
+        file.madvise(mmap.MADV_DONTNEED)
+
+
+def _owner(array: Any) -> Any:
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array
+
+
+class StoredWeight:
+    """Arrays of one shape and any type, to be stacked in float32, but not yet read."""
+
+    def __init__(self, parts: Sequence[Array]) -> None:
+        self._parts, self._part_rows = parts, len(parts[0])
+        self.shape = (len(parts) * self._part_rows, *parts[0].shape[1:])
+        self.block_rows = max(1, BLOCK_BYTES * self._part_rows // (4 * parts[0].size))
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.shape[0])
+        found, row = np.empty((stop - start, *self.shape[1:]), np.float32), start
+        while row < stop:
+            n, first = divmod(row, self._part_rows)
+            block = self._parts[n][first : first + min(stop - row, self.block_rows)]
+            with reading(block):
+                found[row - start : row - start + len(block)] = block
+            row += len(block)
+        return found
+
+    def read(self) -> Array:
+        """The whole weight. It shares the memory of an array that already is just that."""
+        first, *others = self._parts
+        if others or isinstance(_owner(first), _MappedFile):
+            return self[:]
+        return np.ascontiguousarray(first, np.float32)
+
+    def take(self, rows: Array) -> Array:
+        """`self[:][rows]`, for `rows` of any shape."""
+        found = np.empty((*rows.shape, *self.shape[1:]), np.float32)
+        parts, rows = np.divmod(rows, self._part_rows)
+        blocks = parts * self._part_rows + rows // self.block_rows
+        for block in set(blocks.ravel().tolist()):
+            inside, part = blocks == block, self._parts[block // self._part_rows]
+            with reading(part):
+                found[inside] = part[rows[inside]]
+        return found
+
+
+def are_equal(a: Array, b: Array) -> bool:
+    """As `np.array_equal`, a block at a time."""
+    if a.shape != b.shape:
+        return False
+    left, right = StoredWeight([a]), StoredWeight([b])
+    blocks = (slice(n, n + left.block_rows) for n in range(0, len(a), left.block_rows))
+    return all(np.array_equal(left[rows], right[rows]) for rows in blocks)
