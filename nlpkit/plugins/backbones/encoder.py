@@ -215,7 +215,7 @@ class Encoder(Transformer):
         if config.use_task_id:
             states = states + self.lookup("tasks", tokens.tasks)
         states = self.backend.dropout(self.norm("embedding_norm", states), self.dropout)
-        if "embedding_projection.weight" in self.parameters:
+        if "embedding_projection.weight" in self.weights:
             states = self.backend.float32(self.linear("embedding_projection", states))
         return states
 

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,8 +20,9 @@ from nlpkit.core.backend import Backend, Cache, Heads, Tensor
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.settings import describe
 from nlpkit.core.tokens import Array, Tokens
+from nlpkit.helpers.mapped import StoredWeight, are_equal
 from nlpkit.plugins.backbones.heads import head_names
-from nlpkit.plugins.backbones.weights import Renames, WeightTable, renamed
+from nlpkit.plugins.backbones.weights import Renames, Tensors, WeightTable, as_array, renamed
 
 logger = logging.getLogger(__name__)
 
@@ -122,24 +123,27 @@ class Transformer(Backbone):
         rng = np.random.default_rng(changes.random_seed or 0)
         transposed = checkpoint.transposed or self.stores_transposed
         optional = (self._new_head(find, rng) | self.optional_weights(find, rng)).items()
+        weights: dict[str, Array | StoredWeight]
         weights = {k: v for k, v in optional if not self.table[k].is_stored(find, transposed)}
         needed = WeightTable({k: v for k, v in self.table.items() if k not in weights})
         if changes.random_seed is None:
-            weights |= needed.read(find, transposed)
+            weights |= needed.locate(find, transposed)
         else:
             weights |= {ours: weight.fresh(ours, rng) for ours, weight in needed.items()}
         if changes.origins is not None:
             self._move_vocabulary(weights, changes.origins)
         self.vocabulary_size = self.config.vocab_size
-        fixed = self.constant_weights if changes.trains else self.table
-        self.weights = {
-            name: (backend.tensor if name in fixed else backend.parameter)(weights.pop(name))
-            for name in self.table
-        }
-        self.parameters = {k: v for k, v in self.weights.items() if k not in self.constant_weights}
-        self.weights.setdefault("head.output.weight", self.weights["words.weight"])
+        self.weights = Tensors(backend)
+        for name in self.table:
+            trains = changes.trains and name not in self.constant_weights
+            self.weights.add(name, weights.pop(name), trains)
+        self.weights.tie("head.output.weight", "words.weight")
         if self.family == "encoder-decoder":
             self.decoder_start = self.config.decoder_start_token_id
+
+    @cached_property
+    def parameters(self) -> dict[str, Tensor]:  # type: ignore[override]
+        return {k: self.weights[k] for k in self.table if k not in self.constant_weights}
 
     @classmethod
     def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -201,11 +205,11 @@ class Transformer(Backbone):
     def is_untied(self, find: Find, name: str, words: str) -> bool:
         """Whether the checkpoint has this table apart from the word embeddings."""
         own, shared = find(name), find(words)
-        return own is not None and (shared is None or not np.array_equal(own, shared))
+        return own is not None and (shared is None or not are_equal(own, shared))
 
-    def _move_vocabulary(self, weights: Weights, origins: Sequence[Sequence[int]]) -> None:
+    def _move_vocabulary(self, weights: dict[str, Any], origins: Sequence[Sequence[int]]) -> None:
         for name in weights.keys() & _VOCABULARY:
-            weights[name] = carry_over(weights[name], origins)
+            weights[name] = carry_over(as_array(weights[name]), origins)
         self.config.vocab_size = len(origins)
         for key in self.config.token_ids:
             old = [getattr(self.config, key, None)]
@@ -337,7 +341,7 @@ class Transformer(Backbone):
         self, name: str, x: Tensor, activation: str | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """Every linear layer passes through here. A `residual` is added after dropout."""
-        weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        weight, bias = self.weights.for_linear(f"{name}.weight"), self.weights.get(f"{name}.bias")
         if residual is None:
             return self.backend.linear(x, weight, bias, activation)
         return self.backend.add_linear(residual, x, weight, bias, self.dropout)
@@ -348,7 +352,7 @@ class Transformer(Backbone):
         return self.backend.layer_norm(x, weight, bias, self.design.eps)
 
     def lookup(self, name: str, rows: Array) -> Tensor:
-        return self.backend.take(self.weights[f"{name}.weight"], rows)
+        return self.weights.lookup(f"{name}.weight", rows)
 
     def logits(self, states: Tensor) -> Tensor:
         return self.linear("head.output", states)

@@ -16,7 +16,7 @@ from nlpkit.core.backend import Backend, Cache, Heads, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.tokens import Array, Tokens
-from nlpkit.plugins.backends.arrays import HostArrays
+from nlpkit.plugins.backends.arrays import DeviceArrays, HostArrays
 from nlpkit.plugins.backends.attention import Attention, Plan
 from nlpkit.plugins.backends.cached import CachedAttention
 from nlpkit.plugins.backends.host import cpu_flags, has_bf16, reuse_freed_memory
@@ -55,7 +55,7 @@ class FrameworkBackend(Backend):
     framework: ClassVar[Any]
     """The `torch` or `paddle` module, for the functions that the two spell alike."""
     gpu_advice: ClassVar[str]
-    device_arrays: ClassVar[Callable[["FrameworkBackend"], Arrays]]
+    device_arrays: ClassVar[type[DeviceArrays]]
 
     def __init__(self, device: str = "auto", precision: str = "auto", settings: Any = None) -> None:
         self.settings = settings or self.Settings()
@@ -134,7 +134,7 @@ class FrameworkBackend(Backend):
 
     @cached_property
     def arrays(self) -> Arrays:
-        return type(self).device_arrays(self) if self.device == "gpu" else HostArrays(self)
+        return self.device_arrays(self) if self.device == "gpu" else HostArrays(self)
 
     def host_empty(self, rows: int, columns: int) -> Tensor:
         return self.framework.empty([rows, columns], dtype=self.framework.float32)
@@ -159,6 +159,10 @@ class FrameworkBackend(Backend):
     def _active_kernels(self) -> "CpuKernels | None":
         is_predicting = self._wants_kernels and not self.framework.is_grad_enabled()
         return self._kernels if is_predicting else None
+
+    def packs_weights(self) -> bool:
+        """Whether `linear` now packs its weight, which may then be a `StoredWeight`."""
+        return self._active_kernels() is not None
 
     def __str__(self) -> str:
         """The line that a training run logs."""
