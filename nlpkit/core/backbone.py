@@ -64,7 +64,7 @@ class Backbone(ABC):
     backend_name: ClassVar[str | None] = None
     """The one backend that it runs on, if it is a bridge."""
 
-    extends_on_device: ClassVar[bool] = False
+    extends_on_device = False
     """Whether `extend` takes the backend's `arrays`, and its cache is the backend's own."""
 
     backend: Backend

@@ -1,8 +1,10 @@
 """The Decoder interface, and the Step that is all that a decoder sees of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 from nlpkit.core import settings
 from nlpkit.core.backend import Backend, Tensor
@@ -22,19 +24,27 @@ class Step(ABC):
     banned_ids: Sequence[int] = ()
     prompts: Sequence[Sequence[int]] = ()
     """For each source, the ids before its output. The rules against repetition count them too."""
-    takes_tensors = False
-    """Whether `advance` takes tokens on the device, and `rewind` can undo several advances."""
+    on_device = False
+    """Whether `advance`, `reorder` and `rewind` take the backend's `arrays`, and never read them.
+
+    Call `prepare` before giving it those. NumPy arrays always work, and need no `prepare`.
+    """
 
     @property
     def end_ids(self) -> list[int]:
         return [self.end_id, *self.other_end_ids]
+
+    @property
+    def key(self) -> Hashable:
+        """Steps of equal keys and shapes do the same operations, and may share recordings."""
+        return self
 
     @abstractmethod
     def start(self) -> Tensor:
         """Scores for the first token: [rows, vocabulary]."""
 
     @abstractmethod
-    def advance(self, tokens: Array | Tensor) -> Tensor:
+    def advance(self, tokens: Array) -> Tensor:
         """Append [rows, n] tokens, and give the scores after each: [rows * n, vocabulary]."""
 
     @abstractmethod
@@ -44,6 +54,17 @@ class Step(ABC):
     @abstractmethod
     def rewind(self, counts: Array) -> None:
         """Straight after `advance`, take back that many of each row's new tokens."""
+
+    def reorder(self, parents: Array) -> None:
+        """`select`, where each row takes the place of a row of the same source and length."""
+        self.select(parents)
+
+    def prepare(self, n: int, steps: int) -> None:
+        """Do the host's part of the next steps, each of which will append n tokens to each row."""
+
+    def join(self, other: Self) -> None:
+        """Append the rows of another step of the same model."""
+        raise NotImplementedError
 
 
 class Decoder(ABC):
@@ -60,3 +81,15 @@ class Decoder(ABC):
     @abstractmethod
     def decode(self, step: Step) -> list[list[list[int]]]:
         """For each source, its outputs' ids without the end token."""
+
+
+@dataclass(frozen=True)
+class SharedBatches:
+    """How calls of `predict` that take turns on one thread, as a server's do, decode together."""
+
+    wait: Callable[[Callable[[], None]], None]
+    """Returns once the given function, a step for all who wait on it, has been called."""
+    batches: dict[Hashable, Any] = field(default_factory=dict)
+
+
+shared_batches: ContextVar[SharedBatches | None] = ContextVar("shared_batches", default=None)

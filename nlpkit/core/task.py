@@ -160,6 +160,11 @@ class Task(TaskData, ABC):
         as "score". A dict with neither is itself the value.
         """
 
+    @property
+    def joins_batches(self) -> bool:
+        """Whether `predict` adds its inputs to the `shared_batches` that are already running."""
+        return False
+
     def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
         """How many characters `predict` reads of each input, or None where it reads them all."""
         return [None] * len(inputs)

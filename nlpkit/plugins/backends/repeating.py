@@ -41,6 +41,7 @@ class Repeater(threading.local):
         self._arena: Tensor = None
         self._tenant: Callable[[], State | None] = lambda: None
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
+        self._pool: Any = None
         self._weights_version = backend.weights_version
 
     def repeat(self, step: Callable[[], None], count: int, state: State, key: Hashable) -> None:
@@ -69,7 +70,11 @@ class Repeater(threading.local):
             step()
             self._settle(state, buffers)
 
-        recording.replay = recording.replay or self._backend.record(settled_step)
+        if recording.replay is None:
+            # A step leaves nothing in its own memory, so all can share it. It dies with the last.
+            if not any(other.replay for other in self._recordings.values()):
+                self._pool = self._backend.recording_pool()
+            recording.replay = self._backend.record(settled_step, self._pool)
         for _ in range(count):
             recording.replay()
 

@@ -5,8 +5,11 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from nlpkit.core.decoder import Decoder, Step
-from nlpkit.plugins.decoders.rules import RuleSettings, apply_rules, best_cells, without_end
+from nlpkit.core.arrays import Values
+from nlpkit.core.backend import Tensor
+from nlpkit.core.tokens import Array
+from nlpkit.plugins.decoders.rules import RuleSettings
+from nlpkit.plugins.decoders.search import Search, SearchingDecoder
 
 
 class BeamSettings(RuleSettings):
@@ -27,63 +30,83 @@ class BeamSettings(RuleSettings):
         return self
 
 
-class Beam(Decoder):
+class BeamSearch(Search):
+    settings: BeamSettings
+
+    @property
+    def rows(self) -> int:
+        return self.settings.beams
+
+    def begin(self) -> None:
+        xp, shape = self.xp, [len(self.names), self.rows]
+        self.totals = xp.where(xp.arange(self.rows) == 0, xp.full(shape, 0.0), -np.inf)
+        """Each beam's log-probability, which is -inf for an empty slot."""
+        self.ended, self.merits = (
+            xp.full(self.history.shape, -1),
+            xp.doubles(xp.full(shape, -np.inf)),
+        )
+        """The best hypotheses that have ended, and their scores after the length penalty."""
+
+    def choose(self, scores: Tensor) -> None:
+        xp, beams, count = self.xp, self.rows, len(self.names)
+        # Enough candidates are left even if every beam chooses every end token.
+        width = (1 + len(self.step.end_ids)) * beams
+        each = min(width, scores.shape[1])
+        gains, tokens = xp.top_k(self.ruled(self.step.backend.log_softmax(scores)), each)
+        candidates = (self.totals[..., None] + gains.reshape([count, beams, each])).reshape(
+            [count, -1]
+        )
+        best = xp.argsort(-candidates)[:, :width]
+        totals, parents = xp.gather(candidates, best), best // each
+        tokens = xp.gather(tokens.reshape([count, -1]), best)
+
+        is_real, is_end = (totals > -np.inf) & ~self.done[:, None], self.rules.is_end(tokens)
+        stops = is_end | (self.lengths + 1 >= self.limits)[:, None]
+        if xp.maybe(ending := (is_real & stops)[:, :beams]):
+            length = self.lengths[:, None] + 1
+            merits = self._penalized(totals, length, length - xp.integers(is_end))[:, :beams]
+            self._end(xp.where(ending, merits, -np.inf), parents[:, :beams], tokens[:, :beams])
+
+        goes_on = is_real & ~stops
+        going = xp.argsort(~goes_on)[:, :beams]
+        self.totals = xp.gather(xp.where(goes_on, totals, -np.inf), going)
+        self.branch(xp.gather(parents, going), xp.gather(tokens, going))
+        self.done = ~self._can_improve()
+
+    def _end(self, merits: Values, parents: Values, tokens: Values) -> None:
+        xp = self.xp
+        new = self.extended(self.pick(self.history, parents), tokens[..., None])
+        merits = xp.concat([self.merits, merits], 1)
+        kept = xp.argsort(-merits)[:, : self.rows]
+        self.ended = self.pick(xp.concat([self.ended, new], 1), kept)
+        self.merits = xp.gather(merits, kept)
+
+    def _penalized(self, totals: Values, length: Values, length_without_end: Values) -> Values:
+        xp, ernie_gen = self.xp, self.settings.length_penalty_style == "ernie-gen"
+        base = xp.doubles(length_without_end + 5) / 6 if ernie_gen else xp.doubles(length)
+        return xp.doubles(totals) / base**self.settings.length_penalty
+
+    def _can_improve(self) -> Values:
+        settings, best, worst_kept = self.settings, self.totals[:, 0], self.merits[:, -1]
+        if settings.early_stopping is True:
+            return (best > -np.inf) & ~(worst_kept > -np.inf)
+        hopes = settings.early_stopping == "never" and settings.length_penalty > 0
+        length = self.limits if hopes else self.lengths
+        return self._penalized(best, length, length) > worst_kept
+
+    def outputs(self, finished: Array) -> list[Array]:
+        return self.ranked(self.ended, self.merits, finished, self.settings.n)
+
+
+class Beam(SearchingDecoder):
     Settings = BeamSettings
     settings: BeamSettings
+    search = BeamSearch
 
     @property
     def results(self) -> int:
         return self.settings.n
 
-    def decode(self, step: Step) -> list[list[list[int]]]:
-        beams, ops, ends = self.settings.beams, step.backend, step.end_ids
-        # Enough candidates are left even if every beam chooses every end token.
-        width = (1 + len(ends)) * beams
-        finished: list[list[tuple[float, list[int]]]] = [[] for _ in step.sources]
-        owners = np.arange(len(finished))
-        outputs = np.zeros((len(owners), 0), dtype=np.int64)
-        totals = np.zeros(len(owners), dtype=np.float32)
-        scores = step.start()
-        while True:
-            scores = ops.log_softmax(scores)
-            scores = apply_rules(scores, outputs, owners, step, self.settings)
-            gains, tokens = ops.top_k(scores, min(width, scores.shape[1]))
-            candidates = totals[:, None] + gains
-            length = outputs.shape[1] + 1
-            chosen: list[tuple[int, int]] = []
-            for source in np.unique(owners):
-                limit, done = step.limits[source], finished[source]
-                going = []
-                for rank, cell in enumerate(best_cells(candidates, owners == source, width)):
-                    if tokens[cell] not in ends and length < limit:
-                        going.append(cell)
-                    elif rank < beams:
-                        ids = without_end(np.append(outputs[cell[0]], tokens[cell]), step)
-                        done.append((candidates[cell] / self._penalty(length, len(ids)), ids))
-                done.sort(key=lambda hypothesis: -hypothesis[0])
-                del done[beams:]
-                if going and self._can_improve(done, candidates[going[0]], length, limit):
-                    chosen += going[:beams]
-            if not chosen:
-                return [[ids for _, ids in done[: self.results]] for done in finished]
-            parents, columns = np.array(chosen).T
-            step.select(parents)
-            owners, totals = owners[parents], candidates[parents, columns]
-            outputs = np.column_stack([outputs[parents], tokens[parents, columns]])
-            scores = step.advance(outputs[:, -1:])
-
-    def _penalty(self, length: int, length_without_end: int) -> float:
-        ernie_gen = self.settings.length_penalty_style == "ernie-gen"
-        base = (5 + length_without_end) / 6 if ernie_gen else length
-        return float(base**self.settings.length_penalty)
-
-    def _can_improve(
-        self, done: list[tuple[float, list[int]]], best_total: float, length: int, limit: int
-    ) -> bool:
-        if len(done) < self.settings.beams:
-            return True
-        if self.settings.early_stopping is True:
-            return False
-        if self.settings.early_stopping == "never" and self.settings.length_penalty > 0:
-            length = limit
-        return best_total / self._penalty(length, length) > done[-1][0]
+    @property
+    def rows(self) -> int:
+        return self.settings.beams

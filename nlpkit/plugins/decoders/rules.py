@@ -1,16 +1,12 @@
 """Rules that every decoder applies to the scores before it chooses."""
 
-from collections.abc import Sequence
-
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from nlpkit.core.backend import Tensor
+from nlpkit.core.arrays import State, Values
 from nlpkit.core.decoder import Step
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
-from nlpkit.core.tokens import Array
 
 
 class RuleSettings(Settings):
@@ -28,74 +24,89 @@ class RuleSettings(Settings):
     )
 
 
-def apply_rules(
-    scores: Tensor, outputs: Array, owners: Array, step: Step, rules: RuleSettings
-) -> Tensor:
-    """`outputs` has each row's tokens so far, padded with -1, and `owners` each row's source."""
-    ops = step.backend
-    row_count, vocabulary = scores.shape
-    rows, lengths = np.arange(row_count), (outputs >= 0).sum(axis=1)
-    cells, firsts = scores.reshape([-1, 1]), rows[:, None] * vocabulary
-    banned = [
-        (firsts + np.array(step.banned_ids, dtype=np.int64)).ravel(),
-        (firsts[lengths < rules.min_length] + np.array(step.end_ids)).ravel(),
-    ]
-    n = rules.no_repeat_ngram
-    if rules.repetition_penalty != 1 or n:
-        history = _history(outputs, owners, step)
-        if rules.repetition_penalty != 1 and history.size:
-            used = np.unique((firsts + history)[history >= 0])
-            old = ops.numpy(ops.take(cells, used))
-            new = np.where(old < 0, old * rules.repetition_penalty, old / rules.repetition_penalty)
-            cells = ops.put(cells, used, ops.tensor(new))
-        if 0 < n <= history.shape[1]:
-            ngrams = sliding_window_view(history, n, axis=1)
-            latest = history[:, None, history.shape[1] - n + 1 :]
-            repeats = (ngrams[:, :, :-1] == latest).all(axis=2) & (ngrams[:, :, 0] >= 0)
-            for row, at in np.argwhere(repeats) if rules.repeat_source else ():
-                repeats[row, at] = not _occurs(ngrams[row, at], step.sources[owners[row]])
-            banned.append((firsts + history[:, n - 1 :])[repeats])
-    if len(places := np.concatenate(banned)):
-        cells = ops.put(cells, places, ops.tensor(np.full((len(places), 1), -np.inf, np.float32)))
+class Rules(State):
+    """Scores are [sources, predictions, vocabulary]. A prediction is a beam's or a draft's."""
 
-    scores = _force(cells.reshape(scores.shape), rows[lengths == 0], rules.forced_first_id, step)
-    return _force(scores, rows[step.limits[owners] == lengths + 1], rules.forced_last_id, step)
+    def __init__(self, step: Step, settings: RuleSettings) -> None:
+        self._xp, self._settings = step.backend.arrays, settings
+        self.reads_history = settings.repetition_penalty != 1 or settings.no_repeat_ngram > 0
+        self._ends, self._banned = self._xp.upload(
+            np.array(step.end_ids), np.array(step.banned_ids, np.int64)
+        )
 
+    def is_end(self, tokens: Values) -> Values:
+        return (tokens[..., None] == self._ends).any(-1)
 
-def _history(outputs: Array, owners: Array, step: Step) -> Array:
-    """Each row's prompt and output, with all the padding on the left."""
-    if step.prompts:
-        prompts = np.full((len(step.prompts), max(map(len, step.prompts))), -1)
-        for row, prompt in zip(prompts, step.prompts, strict=True):
-            row[: len(prompt)] = prompt
-        outputs = np.hstack([prompts[owners], outputs])
-    return np.take_along_axis(outputs, np.argsort(outputs >= 0, axis=1, kind="stable"), axis=1)
+    def against_repeats(
+        self, scores: Values, history: Values, ends: Values, sources: Values
+    ) -> Values:
+        """A prediction follows the first `ends` tokens of its `history`, which has the prompt too.
 
+        `history` is [sources, predictions or 1, tokens], and `ends` [sources, predictions or 1].
+        """
+        xp, settings, n = self._xp, self._settings, self._settings.no_repeat_ngram
+        is_past = xp.arange(history.shape[2]) < ends[..., None]
+        if (penalty := settings.repetition_penalty) != 1:
+            tokens, has_any = self._chosen(history, is_past)
+            old = xp.gather(scores, tokens)
+            new = xp.where(old < 0, old * penalty, old / penalty)
+            scores = xp.scatter(scores, tokens, xp.where(has_any, new, old))
+        if not 0 < n <= history.shape[2]:
+            return scores
+        latest = (
+            xp.gather(history, (ends[..., None] + xp.arange(n) - n + 1).clip(0)) if n > 1 else None
+        )
+        repeats = self._follows(history, latest, is_past)
+        if not xp.maybe(repeats):
+            return scores
+        exempt = None
+        if settings.repeat_source and n <= sources.shape[1]:
+            sources = sources[:, None]
+            follows = self._follows(sources, latest, (sources >= 0) & (sources < scores.shape[2]))
+            exempt, has_exempt = self._chosen(sources[..., n - 1 :], follows)
+            before = xp.gather(scores, exempt)
+        tokens, has_any = self._chosen(history[..., n - 1 :], repeats)
+        scores = xp.scatter(scores, tokens, xp.where(has_any, -np.inf, xp.gather(scores, tokens)))
+        if exempt is None:
+            return scores
+        return xp.scatter(scores, exempt, xp.where(has_exempt, before, xp.gather(scores, exempt)))
 
-def _occurs(ngram: Array, source: Sequence[int]) -> bool:
-    fits = len(ngram) <= len(source)
-    return fits and bool((sliding_window_view(source, len(ngram)) == ngram).all(axis=1).any())
+    def _follows(self, tokens: Values, latest: Values, is_real: Values) -> Values:
+        """Whether each n-gram of the tokens begins with the output's latest n - 1."""
+        n = self._settings.no_repeat_ngram
+        count, follows = tokens.shape[2] - n + 1, is_real[..., n - 1 :]
+        for j in range(n - 1):
+            follows = follows & (tokens[..., j : j + count] == latest[..., j : j + 1])
+        return follows
 
+    def _chosen(self, tokens: Values, mask: Values) -> tuple[Values, Values]:
+        """The tokens that the mask marks, and whether there are any. Others repeat one of them.
 
-def _force(scores: Tensor, rows: Array, token_id: int | None, step: Step) -> Tensor:
-    if token_id is None or not len(rows):
+        The shape then doesn't depend on the mask, and a repeated token gets the same score again.
+        """
+        xp, has_any = self._xp, mask.any(-1)[..., None]
+        first = xp.gather(tokens, xp.integers(mask).argmax(-1)[..., None])
+        return xp.where(mask, tokens, xp.where(has_any, first, 0)), has_any
+
+    def by_length(self, scores: Values, lengths: Values, limits: Values) -> Values:
+        """Ban and force tokens. `lengths` counts the tokens that were output before a prediction."""
+        xp, settings = self._xp, self._settings
+        if self._banned.shape[0]:
+            scores = xp.scatter(scores, self._banned[None, None], -np.inf)
+        if settings.min_length and xp.maybe(is_short := lengths[..., None] < settings.min_length):
+            costs = xp.where(is_short, -np.inf, 0.0)
+            scores = xp.scatter(scores, self._ends[None, None], costs, add=True)
+        if settings.forced_first_id is not None:
+            scores = self._force(scores, lengths == 0, settings.forced_first_id)
+        if settings.forced_last_id is not None:
+            scores = self._force(scores, lengths + 1 == limits[:, None], settings.forced_last_id)
         return scores
-    if token_id >= scores.shape[1]:
-        raise NlpkitError(f"The forced id {token_id} is past the last id, {scores.shape[1] - 1}.")
-    forced = np.full((len(rows), scores.shape[1]), -np.inf, np.float32)
-    forced[:, token_id] = 0
-    return step.backend.put(scores, rows, step.backend.tensor(forced))
 
-
-def without_end(ids: Array, step: Step) -> list[int]:
-    ends = step.end_ids
-    return [token for token in ids.tolist() if token not in ends]
-
-
-def best_cells(candidates: Array, mine: Array, count: int) -> list[tuple[int, int]]:
-    """The (row, column) of the highest finite candidates in the rows that `mine` marks."""
-    rows = np.flatnonzero(mine)
-    flat = candidates[rows].ravel()
-    best = np.argsort(-flat, kind="stable")[:count]
-    row, column = np.divmod(best[np.isfinite(flat[best])], candidates.shape[1])
-    return list(zip(rows[row].tolist(), column.tolist(), strict=True))
+    def _force(self, scores: Values, rows: Values, token: int) -> Values:
+        xp, vocabulary = self._xp, scores.shape[2]
+        if token >= vocabulary:
+            raise NlpkitError(f"The forced id {token} is past the last id, {vocabulary - 1}.")
+        if not xp.maybe(rows):
+            return scores
+        forced = xp.where(xp.arange(vocabulary) == token, 0.0, -np.inf)
+        return xp.where(rows[..., None], forced, scores)

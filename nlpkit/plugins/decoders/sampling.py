@@ -4,13 +4,19 @@ Each candidate's log-probability gets Gumbel noise, conditioned on its parent's.
 then n different samples, and the first is distributed exactly as an ordinary sample is.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from nlpkit.core.arrays import Values
 from nlpkit.core.backend import Tensor
-from nlpkit.core.decoder import Decoder, Step
 from nlpkit.core.tokens import Array
-from nlpkit.plugins.decoders.rules import RuleSettings, apply_rules, best_cells, without_end
+from nlpkit.plugins.decoders.rules import RuleSettings
+from nlpkit.plugins.decoders.search import Search, SearchingDecoder
+
+# Noise is drawn on the host for many steps at once: this many values a row, at most.
+_NOISE_AT_ONCE = 2048
 
 
 class SamplingSettings(RuleSettings):
@@ -21,72 +27,110 @@ class SamplingSettings(RuleSettings):
     seed: NonNegativeInt = Field(0, description="The same seed and text give the same samples")
 
 
-class Sampling(Decoder):
+class _Noise:
+    """One source's Gumbel noise. With a generator of its own, it doesn't depend on the batch."""
+
+    def __init__(self, seed: int, source: Sequence[int]) -> None:
+        self._rng = np.random.default_rng([seed, *source])
+        self._drawn = np.zeros(0)
+
+    def refilled(self, used: int, rows: int, width: int) -> Array:
+        rest = self._drawn[used * width :]
+        self._drawn = np.append(rest, self._rng.gumbel(size=rows * width - len(rest)))
+        return self._drawn.reshape(rows, width)
+
+
+class SamplingSearch(Search):
+    """A sample that has ended keeps its row and its key, and competes with the running ones."""
+
+    settings: SamplingSettings
+
+    @property
+    def rows(self) -> int:
+        return self.settings.n
+
+    def begin(self) -> None:
+        xp, shape = self.xp, [len(self.names), self.rows]
+        self.totals = xp.doubles(xp.full(shape, 0.0))
+        self.keys = xp.where(xp.arange(self.rows) == 0, self.totals, -np.inf)
+        """Each row's perturbed log-probability, which is -inf for an empty row."""
+        self.is_live = self.keys == 0
+        self.noise, self.used = None, xp.full(shape[:1], 0)
+        self._streams = [_Noise(self.settings.seed, source) for source in self.step.sources]
+        self._steps_of_noise = 0
+
+    def plan(self) -> tuple[int, int]:
+        steps = super().plan()[1]
+        if steps > self._steps_of_noise:
+            self._refill(self.noise.shape[2])
+        self._steps_of_noise -= steps
+        return 1, steps
+
+    def _refill(self, width: int) -> None:
+        self._steps_of_noise = max(super().plan()[1], min(64, _NOISE_AT_ONCE // width))
+        pairs = zip(self._streams, self.xp.host(self.used).tolist(), strict=True)
+        drawn = [own.refilled(n, self._steps_of_noise * self.rows, width) for own, n in pairs]
+        self.noise, self.used = self.xp.asarray(np.stack(drawn)), self.used * 0
+
+    def select(self, sources: Array) -> None:
+        super().select(sources)
+        self._streams = [self._streams[n] for n in sources]
+
+    def join(self, other: "SamplingSearch") -> None:
+        super().join(other)
+        self._streams += other._streams
+        self._steps_of_noise = min(self._steps_of_noise, other._steps_of_noise)
+
+    def choose(self, scores: Tensor) -> None:
+        xp, count = self.xp, len(self.names)
+        gains, tokens = self._distribution(self.ruled(scores))
+        if self.noise is None:
+            self._refill(gains.shape[1])
+            self._steps_of_noise -= 1
+        candidates = self.totals[..., None] + gains.reshape([count, self.rows, -1])
+        draws = self.used[:, None] + xp.integers(self.is_live).cumsum(1)
+        keys = self._conditioned(candidates + self.pick(self.noise, (draws - 1).clip(0)))
+        itself = xp.where(xp.arange(gains.shape[1]) == 0, self.keys[..., None], -np.inf)
+        keys = xp.where(self.is_live[..., None], keys, itself).reshape([count, -1])
+        best = xp.argsort(-keys)[:, : self.rows]
+        parents, tokens = best // gains.shape[1], xp.gather(tokens.reshape([count, -1]), best)
+
+        self.used, self.keys = draws[:, -1], xp.gather(keys, best)
+        self.totals = xp.gather(candidates.reshape([count, -1]), best)
+        self.branch(parents, tokens)
+        goes_on = ~self.rules.is_end(tokens) & (self.lengths < self.limits)[:, None]
+        self.is_live = xp.gather(self.is_live, parents) & goes_on & (self.keys > -np.inf)
+        self.done = ~self.is_live.any(1)
+
+    def _distribution(self, scores: Tensor) -> tuple[Values, Values]:
+        """Log-probabilities after temperature, top-k and top-p, and their tokens."""
+        xp, settings, vocabulary = self.xp, self.settings, scores.shape[1]
+        top, tokens = xp.top_k(scores, min(settings.top_k or vocabulary, vocabulary))
+        logs = self._normalised(xp.doubles(top) / settings.temperature)
+        if settings.top_p < 1:
+            mass_before = xp.exp(logs).cumsum(1) - xp.exp(logs)
+            logs = self._normalised(xp.where(mass_before < settings.top_p, logs, -np.inf))
+        return logs, tokens
+
+    def _normalised(self, logs: Values) -> Values:
+        logs = logs - logs[:, :1]  # the largest
+        return logs - self.xp.log(self.xp.exp(logs).sum(1))[:, None]
+
+    def _conditioned(self, gumbels: Values) -> Values:
+        """-log(exp(-parent's key) - exp(-row's highest) + exp(-gumbel)), computed stably."""
+        xp, keys = self.xp, self.keys[..., None]
+        lifted = gumbels - xp.log(-xp.expm1(gumbels - xp.max(gumbels)[..., None]))
+        return xp.minimum(keys, lifted) - xp.log(xp.exp(-abs(keys - lifted)) + 1)
+
+    def outputs(self, finished: Array) -> list[Array]:
+        return self.ranked(self.history, self.keys, finished, self.rows)
+
+
+class Sampling(SearchingDecoder):
     Settings = SamplingSettings
     settings: SamplingSettings
+    search = SamplingSearch
 
     @property
     def results(self) -> int:
         return self.settings.n
-
-    def decode(self, step: Step) -> list[list[list[int]]]:
-        # A generator per source makes its samples independent of the batch.
-        rngs = [np.random.default_rng([self.settings.seed, *source]) for source in step.sources]
-        finished: list[list[tuple[float, list[int]]]] = [[] for _ in rngs]
-        owners = np.arange(len(rngs))
-        outputs = np.zeros((len(owners), 0), dtype=np.int64)
-        totals, keys = np.zeros(len(owners)), np.zeros(len(owners))
-        scores = step.start()
-        while True:
-            scores = apply_rules(scores, outputs, owners, step, self.settings)
-            gains, tokens = self._distribution(scores, step)
-            candidates = totals[:, None] + gains
-            noise = np.stack([rngs[source].gumbel(size=gains.shape[1]) for source in owners])
-            child_keys = _condition_on_maximum(candidates + noise, keys)
-            chosen = []
-            for source in np.unique(owners):
-                done = finished[source]
-                cells = best_cells(child_keys, owners == source, self.results)
-                # Finished samples keep their keys, and compete with the running ones.
-                rivals = sorted([key for key, _ in done] + [child_keys[cell] for cell in cells])
-                for cell in cells:
-                    if child_keys[cell] < rivals[-self.results :][0]:
-                        break
-                    if tokens[cell] in step.end_ids or outputs.shape[1] + 1 >= step.limits[source]:
-                        ids = without_end(np.append(outputs[cell[0]], tokens[cell]), step)
-                        done.append((child_keys[cell], ids))
-                    else:
-                        chosen.append(cell)
-            if not chosen:
-                return [
-                    [ids for _, ids in sorted(done, reverse=True)[: self.results]]
-                    for done in finished
-                ]
-            parents, columns = np.array(chosen).T
-            if not np.array_equal(parents, np.arange(len(owners))):
-                step.select(parents)
-            owners = owners[parents]
-            totals, keys = candidates[parents, columns], child_keys[parents, columns]
-            outputs = np.column_stack([outputs[parents], tokens[parents, columns]])
-            scores = step.advance(outputs[:, -1:])
-
-    def _distribution(self, scores: Tensor, step: Step) -> tuple[Array, Array]:
-        """Log-probabilities after temperature, top-k and top-p, and their tokens."""
-        vocabulary = scores.shape[1]
-        top, tokens = step.backend.top_k(scores, min(self.settings.top_k or vocabulary, vocabulary))
-        logs = _normalise(top.astype(np.float64) / self.settings.temperature)
-        if self.settings.top_p < 1:
-            mass_before = np.cumsum(np.exp(logs), axis=1) - np.exp(logs)
-            logs = _normalise(np.where(mass_before < self.settings.top_p, logs, -np.inf))
-        return logs, tokens
-
-
-def _normalise(logs: Array) -> Array:
-    return np.asarray(logs - np.logaddexp.reduce(logs, axis=1, keepdims=True))
-
-
-def _condition_on_maximum(gumbels: Array, maxima: Array) -> Array:
-    """-log(exp(-maximum) - exp(-row's highest) + exp(-gumbel)), computed stably."""
-    with np.errstate(divide="ignore"):
-        gap = np.log(-np.expm1(gumbels - gumbels.max(axis=1, keepdims=True)))
-    return np.asarray(-np.logaddexp(-maxima[:, None], gap - gumbels))

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from rapidfuzz.distance import Levenshtein
 from support import log_softmax, make_backend, make_task, save_tiny_bert
 
-from nlpkit.plugins.tasks.generation.alignment import Alignment
+from nlpkit.core.arrays import Arrays
+from nlpkit.plugins.tasks.generation.alignment import Alignment, run_lengths
 from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, PrefixLayout
 
 TASKS = ["unilm-sms", "ernie-gen"]
@@ -117,13 +118,19 @@ small_ids = st.lists(st.integers(5, 8), max_size=8)
 
 @given(source=small_ids, output=small_ids)
 def test_alignment_matches_a_naive_one(source, output):
-    alignment = Alignment.begin([[1, *source, 2]]).trail(np.array([output], dtype=int))[-1]
+    xp = Arrays(None)
+    alignment = Alignment.begin(xp, [[1, *source, 2]]).after(np.array([output], dtype=int))
+    cursors, recent = alignment.places()
+    runs = run_lengths(xp, alignment.sources, recent[-1:])
+    distances = []
     for j in range(len(source) + 1):
         read = source[:j]
-        assert alignment.costs[0, j + 1] == Levenshtein.distance(read, output, weights=(3, 1, 2))
+        distances.append(Levenshtein.distance(read, output, weights=(3, 1, 2)))
+        assert alignment.costs[0, -1, j + 1] + (j + 1) + 3 * len(output) == distances[-1]
         a, b = [1, *read], [1, *output]
         run = max(n for n in range(min(len(a), len(b)) + 1) if a[len(a) - n :] == b[len(b) - n :])
-        assert alignment.runs[0, j + 1] == run
+        assert runs[0, j + 1] == min(run, 7)
+    assert cursors[-1] == 1 + np.argmin(distances)
 
 
 @pytest.mark.parametrize("name", TASKS)

@@ -1,75 +1,103 @@
 """Where in the source an output has got to, found from the tokens alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from nlpkit.core.tokens import Array
+from nlpkit.core.arrays import Arrays, State, Values
+from nlpkit.helpers.padding import padded
 
 LONGEST_RUN = 7
-BEHIND, AHEAD = 3, 8
 # Skipping source tokens is cheap: restoring and summarising both drop text.
 _SKIP, _SUBSTITUTE, _INSERT = 1, 2, 3
+_NO_TOKEN = -2
 
 
-@dataclass(frozen=True)
-class Alignment:
-    """Each array is [rows, longest source]. Column j is about reading source token j next."""
+@dataclass
+class Alignment(State):
+    """The alignment after each of a row's last tokens. Column j is about reading token j next."""
 
-    sources: Array
-    """Ids, with -1 for padding and for the start token, which can't be copied."""
-    runs: Array
-    """How many of the last output tokens equal the source tokens just before j."""
-    costs: Array
-    """The edit distance from the source before j to the output so far."""
+    xp: Arrays
+    sources: Values
+    """[rows, longest source]: ids, with -1 for padding and for the start, which isn't copied."""
+    costs: Values
+    """[rows, steps, longest source]: the edit distance from the source before j to the output.
+
+    It is stored less the cost of skipping j tokens and of inserting the whole output. What remains
+    never rises along a row, so a token's update is one running minimum.
+    """
+    tokens: Values
+    """[rows, LONGEST_RUN - 1 + steps]: the output's last tokens, with -1 for the start."""
 
     @classmethod
-    def begin(cls, source_ids: Sequence[Sequence[int]]) -> Self:
-        sources = padded(source_ids)
+    def begin(
+        cls, xp: Arrays, source_ids: Sequence[Sequence[int]], width: int | None = None
+    ) -> Self:
+        sources = padded(source_ids, width)
         sources[:, 0] = -1
-        columns = np.broadcast_to(np.arange(sources.shape[1]), sources.shape)
-        costs = np.where(columns == 0, _INSERT, (columns - 1) * _SKIP)
-        return cls(sources, (columns == 1).astype(np.int64), costs)
+        costs = np.full_like(sources[:, None], -_SKIP)
+        costs[..., 0] = _INSERT
+        tokens = np.full((len(sources), LONGEST_RUN), _NO_TOKEN)
+        tokens[:, -1] = -1
+        return cls(xp, *xp.upload(sources, costs, tokens))
 
-    def after(self, tokens: Array) -> Self:
-        """The alignment once each row has output one more token."""
-        matches = self.sources[:, :-1] == tokens[:, None]
-        runs = np.zeros_like(self.runs)
-        runs[:, 1:] = (self.runs[:, :-1] + 1) * matches
-        costs = self.costs + _INSERT
-        costs[:, 1:] = np.minimum(costs[:, 1:], self.costs[:, :-1] + _SUBSTITUTE * ~matches)
-        skips = np.arange(costs.shape[1]) * _SKIP
-        return type(self)(self.sources, runs, np.minimum.accumulate(costs - skips, axis=1) + skips)
+    def after(self, tokens: Values) -> Self:
+        """The last step, and then a step for each column of `tokens`."""
+        xp, costs = self.xp, [self.costs[:, -1:]]
+        matches = _shifted(xp, self.sources)[:, None] == tokens[..., None]
+        reading = xp.where(matches, 0, _SUBSTITUTE) - _SKIP - _INSERT
+        # No token comes before column 0, so reading one there must not be cheaper than inserting.
+        reading = xp.where(xp.arange(matches.shape[2]) > 0, reading, 0)
+        for n in range(tokens.shape[1]):
+            read = _shifted(xp, costs[-1]) + reading[:, n : n + 1]
+            costs.append(xp.cummin(xp.minimum(costs[-1], read)))
+        recent = xp.concat([self.tokens[:, -LONGEST_RUN:], tokens], 1)
+        return replace(self, costs=xp.concat(costs, 1), tokens=recent)
 
-    def trail(self, tokens: Array) -> list[Self]:
-        """This alignment, and the one after each column of `tokens`."""
-        trail = [self]
-        for column in tokens.T:
-            trail.append(trail[-1].after(column))
-        return trail
+    def rewound(self, counts: Values) -> Self:
+        """Take that many steps back in each row. The result is the last step, of as many."""
+        xp, (rows, steps, _) = self.xp, self.costs.shape
+        costs = self.costs.reshape([rows * steps, -1])
+        then = (xp.arange(steps) - counts[:, None]).clip(0) + xp.arange(rows)[:, None] * steps
+        tokens = xp.gather(self.tokens, (xp.arange(self.tokens.shape[1]) - counts[:, None]).clip(0))
+        return replace(self, costs=xp.take(costs, then), tokens=tokens)
 
-    @classmethod
-    def interleave(cls, trail: Sequence[Self]) -> Self:
-        """A row for each of the trail's steps, for one source after another."""
-        sources = trail[0].sources.repeat(len(trail), axis=0)
-        runs = np.hstack([step.runs for step in trail]).reshape(sources.shape)
-        return cls(sources, runs, np.hstack([step.costs for step in trail]).reshape(sources.shape))
+    def resized(self, steps: int) -> Self:
+        """The last step, that many times, which is the shape that `after` will give."""
+        xp, last = self.xp, self.costs.shape[1] - 1
+        columns = (xp.arange(LONGEST_RUN - 1 + steps) + last + 1 - steps).clip(0)
+        costs = xp.concat([self.costs[:, -1:]] * steps, 1)
+        return replace(self, costs=costs, tokens=xp.gather(self.tokens, columns[None]))
 
-    def select(self, rows: Array | slice) -> Self:
-        return type(self)(self.sources[rows], self.runs[rows], self.costs[rows])
+    def select(self, rows: Values) -> Self:
+        parts = (self.xp.take(part, rows) for part in (self.sources, self.costs, self.tokens))
+        return type(self)(self.xp, *parts)
 
-    def features(self) -> tuple[Array, Array]:
-        """Each position's run length and its offset from the best-aligned one, as classes."""
-        costs = np.where(self.sources >= 0, self.costs, np.iinfo(np.int64).max)
-        cursor = costs.argmin(axis=1)[:, None]
-        offsets = np.arange(costs.shape[1]) - cursor
-        return np.minimum(self.runs, LONGEST_RUN), offsets.clip(-BEHIND, AHEAD) + BEHIND
+    def join(self, other: Self) -> Self:
+        a, b = self.resized(1), other.resized(1)
+        pairs = (a.sources, b.sources), (a.costs, b.costs), (a.tokens, b.tokens)
+        return type(self)(self.xp, *(self.xp.stack(*pair) for pair in pairs))
+
+    def places(self, first: int = 0) -> tuple[Values, Values]:
+        """For each row and step from the first: its best-aligned column, and its last tokens."""
+        xp, (_, steps, width) = self.xp, self.costs.shape
+        gains = -self.costs[:, first:] - xp.arange(width) * _SKIP
+        cursors = xp.where(self.sources[:, None] >= 0, gains, -(1 << 30)).argmax(2)
+        backs = xp.arange(steps)[first:, None] + LONGEST_RUN - 1 - xp.arange(LONGEST_RUN)
+        recent = xp.gather(self.tokens, backs.reshape([1, -1]))
+        return cursors.reshape([-1]), recent.reshape([-1, LONGEST_RUN])
 
 
-def padded(sequences: Sequence[Sequence[int]]) -> Array:
-    table = np.full((len(sequences), max(map(len, sequences))), -1, dtype=np.int64)
-    for row, sequence in zip(table, sequences, strict=True):
-        row[: len(sequence)] = sequence
-    return table
+def run_lengths(xp: Arrays, sources: Values, recent: Values) -> Values:
+    """How many of a row's `recent` tokens, latest first, equal the source's before each column."""
+    count, width = sources.shape
+    before = xp.arange(width)[:, None] + LONGEST_RUN - 1 - xp.arange(LONGEST_RUN)
+    earlier = xp.concat([xp.full([count, LONGEST_RUN], _NO_TOKEN - 1), sources], 1)
+    windows = xp.gather(earlier, before.reshape([1, -1])).reshape([count, width, -1])
+    return xp.leading(windows == recent[:, None])
+
+
+def _shifted(xp: Arrays, x: Values) -> Values:
+    return xp.concat([x[..., :1], x[..., :-1]], -1)

@@ -6,21 +6,38 @@ Then it points: weight on a source token is the chance of copying it, and weight
 is the chance of generating.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from nlpkit.core.arrays import Values
 from nlpkit.core.backbone import Backbone
-from nlpkit.core.backend import Backend, Tensor
+from nlpkit.core.backend import Tensor
 from nlpkit.core.task import Task
-from nlpkit.core.tokens import Array, grid
-from nlpkit.plugins.tasks.generation.alignment import AHEAD, BEHIND, LONGEST_RUN, Alignment
+from nlpkit.core.tokens import Array
+from nlpkit.helpers.padding import Grid
+from nlpkit.plugins.tasks.generation.alignment import LONGEST_RUN, run_lengths
 
+_BEHIND, _AHEAD = 3, 8
 _FIRST_OFFSET_CLASS = LONGEST_RUN + 1
-_START_CLASS = _FIRST_OFFSET_CLASS + BEHIND + AHEAD + 1
+_START_CLASS = _FIRST_OFFSET_CLASS + _BEHIND + _AHEAD + 1
 _CLASSES = _START_CLASS + 1
 _TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What some predictions point into."""
+
+    memory: Tensor
+    """[sources, longest, width]: the states, held once however many predictions there are."""
+    grid: Grid
+    """The predictions, with a line for each source."""
+    ids: Values
+    """[predictions, longest], with -1 for what can't be copied."""
+    cursors: Values
+    recent: Values
+    """With `cursors`, the alignment's `places` before each prediction."""
 
 
 @dataclass(frozen=True)
@@ -29,26 +46,7 @@ class Pointing:
     """[predictions, width], for the vocabulary head."""
     weights: Tensor
     """[predictions, longest source]. Column 0 is the chance of generating."""
-    sources: Array
-    """[predictions, longest source]: the ids that the weights are on, or -1."""
-
-
-class Sources:
-    """The sources' states, held once however many predictions point into each."""
-
-    def __init__(self, ops: Backend, memory: Tensor, owners: Array) -> None:
-        """`memory` is [sources, longest, width], and `owners` has each prediction's source."""
-        self._ops, self._memory = ops, memory
-        counts = np.bincount(owners, minlength=memory.shape[0])
-        cells, real = grid(np.cumsum(counts) - counts, counts)
-        order = np.argsort(owners, kind="stable")
-        self._padded, self._packed = order[cells], np.flatnonzero(real)[np.argsort(order)]
-
-    def times(self, x: Tensor, transposed: bool) -> Tensor:
-        """Each prediction's row, by its own source's states."""
-        ops = self._ops
-        product = ops.matmul(ops.take(x, self._padded), self._memory, transposed)
-        return ops.take(product.reshape([self._padded.size, -1]), self._packed)
+    ids: Values
 
 
 class Pointer:
@@ -64,46 +62,44 @@ class Pointer:
             name: task.add_parameter(f"copy.{name}", value) for name, value in initial.items()
         }
 
-    def __call__(
-        self, states: Tensor, sources: Sources, trail: Sequence[Alignment], kept: Array | slice
-    ) -> Pointing:
-        """`trail` has the alignment before each of a row's n predictions.
+    def __call__(self, states: Tensor, sources: Sources) -> Pointing:
+        ops, xp, (count, longest) = self._ops, self._ops.arrays, sources.ids.shape
+        columns, firsts = xp.arange(longest), xp.arange(count)[:, None] * _CLASSES
+        offsets = (columns - sources.cursors[:, None]).clip(-_BEHIND, _AHEAD)
+        is_start = columns == 0
+        offsets = xp.where(is_start, _START_CLASS, offsets + (_BEHIND + _FIRST_OFFSET_CLASS))
+        cells = firsts + run_lengths(xp, sources.ids, sources.recent), firsts + offsets
+        mask = xp.tensor(xp.where((sources.ids >= 0) | is_start, 0.0, -np.inf))
 
-        Of those rows * n, `kept` are real, and `states` has one for each.
-        """
-        ops = self._ops
-        real = Alignment.interleave(trail).select(kept)
-        ids, (runs, offsets) = real.sources, real.features()
-        offsets += _FIRST_OFFSET_CLASS
-        offsets[:, 0] = _START_CLASS
-        first_cells = np.arange(len(ids))[:, None] * _CLASSES
-        cells = (first_cells + runs, first_cells + offsets)
-        padding = np.where(ids < 0, np.float32(-np.inf), np.float32(0))
-        padding[:, 0] = 0
-        mask = ops.tensor(padding)
-
-        context = sources.times(self._attend("read", states, sources, cells, mask), False)
+        context = self._times(self._attend("read", states, sources, cells, mask), sources, False)
         states = states + ops.float32(ops.linear(context, self._weights["context"]))
-        return Pointing(states, self._attend("point", states, sources, cells, mask), ids)
+        return Pointing(states, self._attend("point", states, sources, cells, mask), sources.ids)
 
     def _attend(
-        self, name: str, states: Tensor, sources: Sources, cells: tuple[Array, Array], mask: Tensor
+        self, name: str, states: Tensor, sources: Sources, cells: tuple[Values, ...], mask: Tensor
     ) -> Tensor:
-        ops, weights = self._ops, self._weights
+        ops, weights, states = self._ops, self._weights, self._ops.lower(states)
         queries = ops.linear(states, weights[f"{name}.query"])
-        scores = ops.float32(sources.times(queries, True)) * self._width**-0.5
+        scores = ops.float32(self._times(queries, sources, True)) * self._width**-0.5
         by_class = ops.linear(states, weights[f"{name}.classes"], weights[f"{name}.prior"])
         table = ops.float32(by_class).reshape([-1, 1])
         for index in cells:
             scores = scores + ops.take(table, index).reshape(mask.shape)
         return ops.softmax(scores + mask)
 
+    def _times(self, x: Tensor, sources: Sources, transposed: bool) -> Tensor:
+        """Each prediction's row, by its own source's states."""
+        ops, grid = self._ops, sources.grid
+        return grid.collect(
+            ops.matmul(grid.spread(x, ops.take), sources.memory, transposed), ops.take
+        )
+
 
 def _prior(start_score: float) -> Array:
     """Before training, prefer to go on with a run, and to stay where the alignment is."""
     prior = np.zeros(_CLASSES)
     prior[:_FIRST_OFFSET_CLASS] = np.minimum(np.arange(_FIRST_OFFSET_CLASS), 3)
-    cursor = _FIRST_OFFSET_CLASS + BEHIND
+    cursor = _FIRST_OFFSET_CLASS + _BEHIND
     prior[cursor : cursor + 4] = 4, 2, 1, 0.5
     prior[_START_CLASS] = start_score
     return prior
@@ -112,7 +108,7 @@ def _prior(start_score: float) -> Array:
 def token_losses(
     backbone: Backbone,
     states: Tensor,
-    labels: Array,
+    labels: Array | Values,
     smoothing: float,
     pointing: Pointing | None = None,
 ) -> Tensor:
@@ -124,26 +120,27 @@ def token_losses(
     else:
         losses = ops.cross_entropy(logits, labels)
     if pointing is not None:
-        is_label = (pointing.sources == labels[:, None]).astype(np.float32)
-        copied = ops.sum(pointing.weights * ops.tensor(is_label))
+        xp = ops.arrays
+        is_label = xp.tensor(xp.where(pointing.ids == labels[:, None], 1.0, 0.0))
         generated = _generating(backbone, pointing.weights).reshape([-1]) * ops.exp(-losses)
-        losses = -ops.log(copied + generated + _TINY)
-    return losses * (1 - smoothing) + uniform * smoothing
+        losses = -ops.log(ops.sum(pointing.weights * is_label) + generated + _TINY)
+    return losses * (1 - smoothing) + uniform * smoothing if smoothing else losses
 
 
 def mixed_scores(backbone: Backbone, pointing: Pointing) -> Tensor:
     """Log-probabilities of generating or copying each token."""
-    ops, sources = backbone.backend, pointing.sources
-    generated = ops.softmax(ops.float32(backbone.logits(pointing.states)))
-    generated = generated * _generating(backbone, pointing.weights)
-    count, vocabulary = generated.shape
-    rows, columns = np.nonzero(sources >= 0)
-    copied = ops.take(pointing.weights.reshape([-1, 1]), rows * sources.shape[1] + columns)
-    cells = rows * vocabulary + sources[rows, columns]
-    mixed = ops.put(generated.reshape([-1, 1]), cells, copied, add=True)
-    return ops.log(mixed.reshape([count, vocabulary]) + _TINY)
+    ops, xp, ids = backbone.backend, backbone.backend.arrays, pointing.ids
+    weights = xp.values(pointing.weights)
+
+    def mix(generated: Values) -> Values:
+        generated *= weights[:, :1]
+        generated = xp.scatter(generated, ids.clip(0), xp.where(ids >= 0, weights, 0.0), add=True)
+        generated += _TINY
+        return generated
+
+    return ops.log(xp.edit(ops.softmax(ops.float32(backbone.logits(pointing.states))), mix))
 
 
 def _generating(backbone: Backbone, weights: Tensor) -> Tensor:
-    count, longest = weights.shape
-    return backbone.backend.take(weights.reshape([-1, 1]), np.arange(count) * longest)
+    ops, (count, longest) = backbone.backend, weights.shape
+    return ops.take(weights.reshape([-1, 1]), ops.arrays.arange(count) * longest)

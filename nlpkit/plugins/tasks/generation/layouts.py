@@ -26,6 +26,14 @@ class Layout(ABC):
         if decoder_start is not None:
             self.opening = (decoder_start,)
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether continuations differ only in their ids and by a shift of their positions."""
+        methods = (
+            getattr(self, name, None) for name in ("continuation", "target_flow", "query_flow")
+        )
+        return all(method.__module__ == __name__ for method in methods if method)
+
     @abstractmethod
     def continuation(self, fed: Ids, first_positions: Array) -> Tokens:
         """The tokens that append `fed`. A row's last len(fed[row]) predict what follows each."""

@@ -1,22 +1,97 @@
 """Cached generation for a batch of sources."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
+from nlpkit.core.arrays import State, Values
 from nlpkit.core.backbone import Backbone
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Step
-from nlpkit.core.tokens import Array, grid
+from nlpkit.core.tokens import Array, Tokens, grid
+from nlpkit.helpers.padding import Grid
+from nlpkit.plugins.backends.cache import LaneCache, padded_tensor
+from nlpkit.plugins.decoders.search import LEAST_WIDTH
 from nlpkit.plugins.tasks.generation.alignment import Alignment
 from nlpkit.plugins.tasks.generation.copying import Pointer, Sources, mixed_scores
 from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, last_tokens
 
-_SHARE_IDLE_BEFORE_DROP = 0.3
+_MOST_IDLE = 0.3
 
 
-class CachedStep(Step):
+class _Feed(State):
+    """The tokens of a step that appends n ids to each row, less those ids and their positions."""
+
+    def __init__(self, step: "CachedStep", rows: int, n: int) -> None:
+        self.shape = rows, n
+        self.tokens = blank = step.layout.continuation([[0] * n] * rows, np.zeros(rows, np.int64))
+        ids, positions = (x.reshape(rows, -1) for x in (blank.ids, blank.positions))
+        self.queries, self.offsets, self.segments, self.tasks, predicting = (
+            step.backend.arrays.upload(
+                ids[:, n:],
+                positions,
+                blank.segments,
+                blank.tasks,
+                last_tokens(blank, np.full(rows, n)),
+            )
+        )
+        self.predicting = predicting if step.layout.flows > 1 else None
+
+
+class _Copier(State):
+    """The sources' states and the rows' alignments, for the pointer."""
+
+    def __init__(self, pointer: Pointer, backbone: Backbone, memory: Tensor, sources: Ids) -> None:
+        self._pointer, self._backbone, self._ops = pointer, backbone, backbone.backend
+        self.memory, self.owners = memory, np.arange(len(sources))
+        self.alignment = Alignment.begin(self._ops.arrays, sources, memory.shape[1])
+        self._grid, self._n = Grid((len(sources), 1)), 1
+
+    def prepare(self, n: int) -> None:
+        if n != self._n:
+            self._grid, self._n = Grid.of(self.owners.repeat(n), self.memory.shape[0]), n
+            self._grid.upload(self._ops.arrays)
+        if self._ops.arrays.on_device and self.alignment.costs.shape[1] != n + 1:
+            self.alignment = self.alignment.resized(n + 1)
+
+    def scores(self, states: Tensor, tokens: Values | None) -> Tensor:
+        xp = self._ops.arrays
+        if tokens is not None:
+            self.alignment = self.alignment.after(tokens)
+        ids = self.alignment.sources
+        ids = xp.broadcast(ids[:, None], [ids.shape[0], self._n, ids.shape[1]])
+        places = self.alignment.places(int(tokens is not None))
+        sources = Sources(self.memory, self._grid, ids.reshape([-1, ids.shape[2]]), *places)
+        return mixed_scores(self._backbone, self._pointer(states, sources))
+
+    def select(self, rows: Array, most_idle: float) -> None:
+        self.alignment = self.alignment.select(self._ops.arrays.asarray(rows))
+        self.owners, self._n = self.owners[rows], 0
+        self._drop_idle(most_idle)
+
+    def _drop_idle(self, most_idle: float) -> None:
+        (count, *shape), (busy, owners) = (
+            self.memory.shape,
+            np.unique(self.owners, return_inverse=True),
+        )
+        if 1 - len(busy) / count > most_idle:
+            kept = self._ops.take(self.memory.reshape([count, -1]), busy)
+            self.memory, self.owners = kept.reshape([len(busy), *shape]), owners
+
+    def join(self, other: Self) -> None:
+        self._drop_idle(0)
+        parts = self.memory, other.memory
+        longest = max(part.shape[1] for part in parts)
+        self.owners, self._n = np.concatenate([self.owners, other.owners + parts[0].shape[0]]), 0
+        self.memory = self._ops.concat(
+            [padded_tensor(self._ops, x, [x.shape[0], longest, x.shape[2]]) for x in parts], 0
+        )
+        self.alignment = self.alignment.join(other.alignment)
+
+
+class CachedStep(Step, State):
     def __init__(
         self,
         backbone: Backbone,
@@ -27,70 +102,99 @@ class CachedStep(Step):
         end_ids: Sequence[int],
         banned_ids: Sequence[int],
     ) -> None:
-        self.backend = backbone.backend
+        self.backend, self.layout = backbone.backend, layout
         self.sources = sources
         self.limits = limits
         self.end_id, *self.other_end_ids = end_ids
         self.banned_ids = banned_ids
-        # The pointer's alignment, and a bridge, read the tokens on the host.
-        self.takes_tensors = pointer is None and backbone.backend_name is None
-        self._backbone = backbone
-        self._layout = layout
-        self._pointer = pointer
-        self._cache = backbone.cache(len(sources))
-        self._trail = [Alignment.begin(sources)] if pointer else []
-        self._memory: Tensor = None
-        self._owners = np.arange(len(sources))
+        self._backbone, self._pointer, self._xp = backbone, pointer, backbone.backend.arrays
+        self._cache: Any = backbone.cache(len(sources))
+        has_lanes = isinstance(self._cache, LaneCache)
+        self.on_device = has_lanes and backbone.extends_on_device and layout.is_built_in
+        self._copier: _Copier | None = None
+        self._feed: _Feed | None = None
+
+    @property
+    def key(self) -> Hashable:
+        return self._backbone, self.layout, self._pointer, self.end_id
 
     def start(self) -> Tensor:
-        ops, layout = self.backend, self._layout
+        ops, xp, layout = self.backend, self._xp, self.layout
         tokens, predicting = layout.whole(self.sources, [[] for _ in self.sources])
         states = self._backbone.forward(tokens, self._cache, None if self._pointer else predicting)
         source_lengths = np.array([len(source) for source in self.sources])
-        self._cache.lengths = source_lengths * layout.shares_positions + len(layout.opening)
+        lengths = source_lengths * layout.shares_positions + len(layout.opening)
+        self._cache.lengths = xp.asarray(lengths) if self.on_device else lengths
         if self._pointer:
-            self._memory = ops.take(ops.lower(states), grid(tokens.starts, source_lengths)[0])
+            cells = grid(tokens.starts, source_lengths)[0]
+            spare = xp.bucket(cells.shape[1], LEAST_WIDTH) - cells.shape[1]
+            memory = ops.take(ops.lower(states), np.pad(cells, ((0, 0), (0, spare))))
+            self._copier = _Copier(self._pointer, self._backbone, memory, self.sources)
             states = ops.take(states, predicting)
-        return self._scores(states, self._trail)
+        return self._scores(states, None)
 
-    def advance(self, tokens: Array | Tensor) -> Tensor:
-        (rows, n), ops = tokens.shape, self.backend
-        on_host = isinstance(tokens, np.ndarray)
-        ids = tokens.tolist() if on_host else [[0] * n] * rows
-        fed = self._layout.continuation(ids, self._cache.lengths)
-        if not on_host:
-            queries = ops.tensor(fed.ids.reshape(rows, -1)[:, n:])
-            fed = replace(fed, ids=ops.concat([tokens, queries], axis=1).reshape([-1]))
+    def prepare(self, n: int, steps: int) -> None:
+        if self._copier:
+            self._copier.prepare(n)
+        if self.on_device:
+            shape = len(self._cache.lanes), n
+            if self._feed is None or self._feed.shape != shape:
+                self._feed = _Feed(self, *shape)
+            if self._xp.on_device:  # On a CPU, the cache makes its own room.
+                self._cache.reserve(self._feed.tokens, steps)
+
+    def advance(self, tokens: Array | Values) -> Tensor:
+        xp, cache, n = self._xp, self._cache, tokens.shape[1]
+        if isinstance(tokens, np.ndarray):
+            self.prepare(n, 1)
+        fed, predicting = self._continuation(tokens)
         # A draft may run past the last position.
-        fed = replace(fed, positions=np.minimum(fed.positions, self._backbone.max_positions - 1))
-        predicting = last_tokens(fed, np.full(rows, n)) if self._layout.flows > 1 else None
-        states = self._backbone.extend(fed, self._cache, predicting)
+        fed = replace(fed, positions=fed.positions.clip(0, self._backbone.max_positions - 1))
+        states = self._backbone.extend(fed, cache, predicting)
         # Queries were written after the tokens, so they aren't kept.
-        self._cache.lengths = self._cache.lengths + n
-        if self._pointer:
-            self._trail = self._trail[-1].trail(tokens)
-        return self._scores(states, self._trail[1:])
+        cache.lengths = cache.lengths + n
+        return self._scores(states, xp.asarray(tokens))
+
+    def _continuation(self, tokens: Array | Values) -> tuple[Tokens, Values | None]:
+        xp, feed, lengths = self._xp, self._feed, self._cache.lengths
+        if feed is None:
+            fed = self.layout.continuation(tokens.tolist(), lengths)
+            counts = np.full(len(lengths), tokens.shape[1])
+            return fed, last_tokens(fed, counts) if self.layout.flows > 1 else None
+        ids = xp.asarray(tokens)
+        ids = ids if feed.predicting is None else xp.concat([ids, feed.queries], 1)
+        ids, positions = (x.reshape([-1]) for x in (ids, feed.offsets + lengths[:, None]))
+        fed = replace(
+            feed.tokens, ids=ids, positions=positions, segments=feed.segments, tasks=feed.tasks
+        )
+        return fed, feed.predicting
+
+    def _scores(self, states: Tensor, tokens: Values | None) -> Tensor:
+        if self._copier:
+            return self._copier.scores(states, tokens)
+        return self.backend.float32(self._backbone.logits(states))
 
     def select(self, rows: Array) -> None:
         self._cache.select(rows)
-        if self._pointer:
-            self._trail = [self._trail[-1].select(rows)]
-            self._owners = self._owners[rows]
-            busy, owners = np.unique(self._owners, return_inverse=True)
-            count, *shape = self._memory.shape
-            if 1 - len(busy) / count >= _SHARE_IDLE_BEFORE_DROP:
-                kept = self.backend.take(self._memory.reshape([count, -1]), busy)
-                self._memory, self._owners = kept.reshape([len(busy), *shape]), owners
+        if self._copier:
+            self._copier.select(rows, 0 if self._xp.on_device else _MOST_IDLE)
 
-    def rewind(self, counts: Array) -> None:
-        self._cache.lengths = self._cache.lengths - counts
-        if self._pointer:
-            steps = len(self._trail)
-            then = np.arange(1, len(counts) + 1) * steps - 1 - counts
-            self._trail = [Alignment.interleave(self._trail).select(then)]
+    def reorder(self, parents: Values) -> None:
+        if not self.on_device:
+            return self.select(parents)
+        self._cache.reorder(parents)
+        if self._copier:
+            self._copier.alignment = self._copier.alignment.select(parents)
 
-    def _scores(self, states: Tensor, trail: list[Alignment]) -> Tensor:
-        if not self._pointer:
-            return self.backend.float32(self._backbone.logits(states))
-        sources = Sources(self.backend, self._memory, self._owners.repeat(len(trail)))
-        return mixed_scores(self._backbone, self._pointer(states, sources, trail, slice(None)))
+    def rewind(self, counts: Array | Values) -> None:
+        given = self._xp.asarray(counts)
+        self._cache.lengths = self._cache.lengths - (given if self.on_device else counts)
+        if self._copier:
+            self._copier.alignment = self._copier.alignment.rewound(given)
+
+    def join(self, other: Self) -> None:
+        self._cache.join(other._cache)
+        if not self.on_device:
+            self._cache.lengths = self._xp.host(self._cache.lengths)
+        if self._copier and other._copier:
+            self._copier.join(other._copier)

@@ -11,14 +11,18 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from pydantic import Field, PositiveInt
 
+from nlpkit.core.arrays import Arrays
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Decoder
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Example, Export, Row, Task, TaskState
 from nlpkit.core.tokens import grid
+from nlpkit.helpers.padding import Grid, padded
 from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
-from nlpkit.plugins.tasks.generation.alignment import Alignment, padded
+from nlpkit.plugins.decoders.search import SearchingDecoder
+from nlpkit.plugins.tasks.generation.alignment import Alignment
+from nlpkit.plugins.tasks.generation.batching import decode_all
 from nlpkit.plugins.tasks.generation.copying import Pointer, Sources, token_losses
 from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, PrefixLayout
 from nlpkit.plugins.tasks.generation.published import (
@@ -27,12 +31,10 @@ from nlpkit.plugins.tasks.generation.published import (
     generation_config,
 )
 from nlpkit.plugins.tasks.generation.step import CachedStep
-from nlpkit.plugins.tasks.inputs import batches, warn_if_unreadable
+from nlpkit.plugins.tasks.inputs import warn_if_unreadable
 
 logger = logging.getLogger(__name__)
 
-# A batch's cache and attention scores grow with its sources' tokens.
-_MOST_SOURCE_TOKENS = {"cpu": 8192, "gpu": 131072}
 # Chinese and Japanese put no space beside their characters or their full-width punctuation.
 _UNSPACED = re.compile(f"{IDEOGRAPH.pattern}|[\\s\u3000-\u30ff\uff00-\uffef]")
 
@@ -242,7 +244,7 @@ class GeneratingTask(Task):
         return Example(Pair(source, target), tokens, weight=len(target) + 1, cut=cut)
 
     def loss(self, examples: Sequence[Example]) -> Tensor:
-        ops, smoothing = self.backend, self.settings.label_smoothing
+        ops, xp, smoothing = self.backend, self.backend.arrays, self.settings.label_smoothing
         pairs: list[Pair] = [example.data for example in examples]
         sources = self.enclosed([pair.source for pair in pairs])
         fed = [pair.target if pair.fed is None else pair.fed for pair in pairs]
@@ -252,15 +254,23 @@ class GeneratingTask(Task):
             states = self.backbone.forward(tokens, wanted=predicting)
             return ops.sum(token_losses(self.backbone, states, labels, smoothing))
 
-        states = self.backbone.forward(tokens)
+        # The alignment is a loop over the target, which costs a device more than it does the host.
         counts = np.array([len(target) + 1 for target in fed])
-        cells = grid(tokens.starts, np.array([len(source) for source in sources]))[0]
-        memory = Sources(
-            ops, ops.take(ops.lower(states), cells), np.arange(len(fed)).repeat(counts)
-        )
-        trail = Alignment.begin(sources).trail(padded(fed))
+        alignment = Alignment.begin(Arrays(ops), sources).after(padded(fed))
         kept = np.flatnonzero(np.arange(counts.max()) < counts[:, None])
-        pointing = self.pointer(ops.take(states, predicting), memory, trail, kept)
+        cursors, recent = (part[kept] for part in alignment.places())
+        owners = np.arange(len(fed)).repeat(counts)
+        by_source = Grid.of(owners, len(fed))
+        cells = grid(tokens.starts, np.array([len(source) for source in sources]))[0]
+        ids, owners, cursors, recent, cells, predicting, labels = by_source.upload(
+            xp, alignment.sources, owners, cursors, recent, cells, predicting, labels
+        )
+        states = self.backbone.forward(tokens)
+        memory = ops.lower(ops.take(states, cells))
+        pointing = self.pointer(
+            ops.take(states, predicting),
+            Sources(memory, by_source, xp.take(ids, owners), cursors, recent),
+        )
         return ops.sum(token_losses(self.backbone, pointing.states, labels, smoothing, pointing))
 
     def baseline(self, inputs: Sequence[Row]) -> list[Any]:
@@ -286,6 +296,11 @@ class GeneratingTask(Task):
             step.prompts = sources
         return step
 
+    @property
+    def joins_batches(self) -> bool:
+        has_lanes = hasattr(self.backbone.cache(1), "join")
+        return has_lanes and type(self.decoder).decode is SearchingDecoder.decode
+
     def generate(self, sources: Ids, limits: Sequence[int], batch_size: int) -> list[list[str]]:
         """Each source's outputs, of at most its limit in tokens. An empty source gives ""."""
         warn_if_unreadable(self, sources)
@@ -296,13 +311,11 @@ class GeneratingTask(Task):
         pending = sorted({job for job in jobs if job[0]}, key=lambda job: (-len(job[0]), job))
         # `min_length` includes the prompt, so batch prompts by how many tokens they still need.
         least = self.total_lengths.get("min_length", 0) - len(self.opening)
-        done, most_tokens = {}, _MOST_SOURCE_TOKENS[self.backend.device]
+        done = {}
         for owed, group in groupby(pending, lambda job: max(0, least - len(job[0]))):
             decoder = self._decoder_with_minimum(owed) if owed else self.decoder
-            for batch in batches(list(group), lambda job: len(job[0]), batch_size, most_tokens):
-                step = self.step([source for source, _ in batch], [limit for _, limit in batch])
-                for job, outputs in zip(batch, decoder.decode(step), strict=True):
-                    done[job] = [self._finish(*job, ids) for ids in outputs]
+            for job, outputs in decode_all(self, decoder, list(group), batch_size):
+                done[job] = [self._finish(*job, ids) for ids in outputs]
         return [list(done.get(job) or [""] * self.decoder.results) for job in jobs]
 
     def _finish(self, source: Sequence[int], limit: int, output: list[int]) -> str:

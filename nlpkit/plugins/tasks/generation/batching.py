@@ -1,0 +1,117 @@
+"""Continuous batching: sources enter a running search as others leave it."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from nlpkit.core.decoder import Decoder, shared_batches
+from nlpkit.plugins.decoders.search import Search, SearchingDecoder
+from nlpkit.plugins.tasks.inputs import batches
+
+if TYPE_CHECKING:
+    from nlpkit.plugins.tasks.generation.task import GeneratingTask
+
+Job = tuple[tuple[int, ...], int]
+"""A source, and the most tokens to output."""
+Outputs = list[list[int]]
+
+# A batch's cache grows with its sources' tokens, and its scores with its rows.
+_MOST_TOKENS = {"cpu": 8192, "gpu": 65536}
+_TOKENS_A_ROW = 32
+# Admitting sources takes a pass of its own, so they come in groups: this share of those that are
+# running, or all that there are once they have waited that many looks.
+_LEAST_SHARE, _LONGEST_WAIT = {"cpu": 0.25, "gpu": 1.0}, 3
+
+
+@dataclass(eq=False)
+class _Ticket:
+    job: Job
+    results: deque[tuple[Job, Outputs]]
+
+
+class _Pool:
+    def __init__(
+        self, task: "GeneratingTask", decoder: SearchingDecoder, most_sources: int
+    ) -> None:
+        self._task, self._decoder, self._most_sources = task, decoder, most_sources
+        self.waiting: deque[_Ticket] = deque()
+        self._search: Search | None = None
+        self._waited = 0
+
+    def proceed(self) -> None:
+        """A device is left computing, while the host turns the finished outputs into text."""
+        on_device = self._task.backend.arrays.on_device
+        if on_device and self._search:
+            self._collect(self._search)
+        self._admit()
+        if self._search and self._search.running:
+            self._search.run()
+            if not on_device:
+                self._collect(self._search)
+
+    def withdraw(self, tickets: set[_Ticket]) -> None:
+        self.waiting = deque(ticket for ticket in self.waiting if ticket not in tickets)
+        if self._search:
+            self._search.drop(tickets)
+
+    def _collect(self, search: Search) -> None:
+        for ticket, outputs in search.look().items():
+            ticket.results.append((ticket.job, outputs))
+
+    def _admit(self) -> None:
+        running = self._search.running if self._search else []
+        if not running:
+            self._search = None
+        count, device = self._room_beside(running), self._task.backend.device
+        self._waited = self._waited + 1 if count == len(self.waiting) > 0 else 0
+        if not count or (
+            count < _LEAST_SHARE[device] * len(running) and self._waited <= _LONGEST_WAIT
+        ):
+            return
+        self._waited, tickets = 0, [self.waiting.popleft() for _ in range(count)]
+        # Copies of a short job bring the batch up to one of the device's sizes.
+        spare = self._task.backend.arrays.bucket(len(running) + count) - len(running) - count
+        jobs = [ticket.job for ticket in tickets] + [(tickets[0].job[0][:1], 1)] * spare
+        step = self._task.step(*zip(*jobs, strict=True))
+        search = self._decoder.search(step, self._decoder.settings, [*tickets, *[None] * spare])
+        self._collect(search)
+        if self._search and self._search.running:
+            self._search.join(search)
+        else:
+            self._search = search
+
+    def _room_beside(self, running: list[_Ticket]) -> int:
+        """How many of the waiting sources fit. Every lane is as long as the longest."""
+        most, count = _MOST_TOKENS[self._task.backend.device], len(running)
+        longest = _TOKENS_A_ROW * self._decoder.rows
+        longest = max([longest, *(len(ticket.job[0]) for ticket in running if self.waiting)])
+        for ticket in self.waiting:
+            longest = max(longest, len(ticket.job[0]))
+            if count and (count >= self._most_sources or (count + 1) * longest > most):
+                break
+            count += 1
+        return count - len(running)
+
+
+def decode_all(
+    task: "GeneratingTask", decoder: Decoder, jobs: list[Job], most_sources: int
+) -> Iterator[tuple[Job, Outputs]]:
+    """Each job with its outputs, as they finish. The jobs come longest first."""
+    if not (isinstance(decoder, SearchingDecoder) and task.joins_batches):
+        most = _MOST_TOKENS[task.backend.device]
+        for batch in batches(jobs, lambda job: max(len(job[0]), _TOKENS_A_ROW), most_sources, most):
+            yield from zip(batch, decoder.decode(task.step(*zip(*batch, strict=True))), strict=True)
+        return
+    pool, results = _Pool(task, decoder, most_sources), deque[tuple[Job, Outputs]]()
+    if shared := shared_batches.get():
+        pool = shared.batches.setdefault((type(decoder), decoder.settings.model_dump_json()), pool)
+    tickets = [_Ticket(job, results) for job in jobs]
+    pool.waiting.extend(tickets)
+    try:
+        for _ in jobs:
+            while not results:
+                shared.wait(pool.proceed) if shared else pool.proceed()
+            yield results.popleft()
+    finally:  # for a request that was dropped
+        pool.withdraw(set(tickets))
