@@ -44,6 +44,15 @@ class _MappedFile(mmap.mmap):
                 "To replace a model that is in use, write a new file and rename it."
             )
 
+    def read_rows(self, table: Array, rows: Array) -> Array:
+        """Sorted rows of a table in this file. Touching one would map its neighbours too."""
+        self.refuse_if_overwritten()
+        if len(rows) and not 0 <= rows[0] <= rows[-1] < len(table):
+            raise IndexError(f"a table has {len(table)} rows, and not {rows[0]} to {rows[-1]}")
+        size, start = table.strides[0], table.ctypes.data - np.ndarray(1, "u1", self).ctypes.data
+        read = [os.pread(self._descriptor, size, start + size * row) for row in rows.tolist()]
+        return np.frombuffer(b"".join(read), table.dtype).reshape(-1, *table.shape[1:])
+
 
 def file_bytes(path: Path) -> Array:
     """A file as read-only uint8. Windows reads it whole, as it can't replace a mapped file."""
@@ -96,14 +105,13 @@ class StoredWeight:
 
     def take(self, rows: Array) -> Array:
         """`self[:][rows]`, for `rows` of any shape."""
-        found = np.empty((*rows.shape, *self.shape[1:]), np.float32)
-        parts, rows = np.divmod(rows, self._part_rows)
-        blocks = parts * self._part_rows + rows // self.block_rows
-        for block in set(blocks.ravel().tolist()):
-            inside, part = blocks == block, self._parts[block // self._part_rows]
-            with reading(part):
-                found[inside] = part[rows[inside]]
-        return found
+        table, *others = self._parts
+        if others or not table.flags.c_contiguous:
+            return np.asarray(self[:][rows])
+        if isinstance(file := _owner(table), _MappedFile):
+            distinct, rows = np.unique(rows, return_inverse=True)
+            table = file.read_rows(table, distinct)
+        return np.asarray(table[rows], np.float32)
 
 
 def are_equal(a: Array, b: Array) -> bool:

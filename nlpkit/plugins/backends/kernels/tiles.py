@@ -16,6 +16,7 @@ from nlpkit.plugins.backends.kernels.vectors import (
     if_above,
     item_size,
     load,
+    never_inline,
     power_of_two,
     prefetch,
     rounded,
@@ -50,6 +51,7 @@ def multiply(
     A word of `right` holds `per_word` numbers. Meanwhile it prefetches `right`: `fetch` is the
     first item's number, and the items to advance with each word.
     """
+    never_inline()  # or a caller's constants push the sums out to memory
     if rows == 1:  # each call is compiled for its own number of rows
         return _multiply(left, row, 1, right, column, per_word, fetch)
     if rows <= 4:
@@ -68,15 +70,16 @@ def _multiply(
             for n in range(RUN):
                 prefetch(right, (0, ahead + run * RUN * pace + n * LANES))
             sums = _add_run(sums, left, row, rows, run * RUN, right)
-        return sums
-    for k in range(len(right)):
-        prefetch(right, (0, ahead + k * pace))
-        factors = load(right, (k, column), LANES)
-        if item_size(left) * per_word > 4:  # float32 by bf16, on a CPU with no bf16 products
+    elif item_size(left) == 4 and per_word == 2:  # on a CPU with no bf16 products
+        for k in range(len(right)):
+            prefetch(right, (0, ahead + k * pace))
+            factors = load(right, (k, column), LANES)
             sums = _add(sums, left, row, rows, 2 * k, half(factors, 0))
             sums = _add(sums, left, row, rows, 2 * k + 1, half(factors, 1))
-        else:
-            sums = _add(sums, left, row, rows, k, factors)
+    else:
+        for k in range(len(right)):
+            prefetch(right, (0, ahead + k * pace))
+            sums = _add(sums, left, row, rows, k, load(right, (k, column), LANES))
     return sums
 
 

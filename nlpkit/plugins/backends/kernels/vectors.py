@@ -215,6 +215,14 @@ def item_size(code: _Code) -> Any:
 
 
 @_instruction(types.none)
+def never_inline(code: _Code) -> Any:
+    """Keep the function that says this apart from its callers, and so with all the registers."""
+    code.builder.function.attributes.discard("alwaysinline")
+    code.builder.function.attributes.add("noinline")
+    return code.context.get_dummy_value()
+
+
+@_instruction(types.none)
 def prefetch(code: _Code) -> Any:
     """prefetch(array, index), into the second-level cache. The index may be past the end."""
     code.call("prefetch.p0", ir.VoidType(), code.address(_BYTE), *map(_INT, (0, 2, 1)))
