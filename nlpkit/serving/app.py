@@ -143,11 +143,15 @@ class Routes:
         rows = self._rows(request.inputs, model.task.input_columns)
 
         def compute(batch: list[Any]) -> list[Any]:
-            return list(zip(plain(model.predict(batch)), model.characters_read(batch), strict=True))
+            outputs = plain(model.predict(batch))
+            if isinstance(outputs[0], dict):  # which has the count already
+                return [(output, output.get("characters_read")) for output in outputs]
+            return list(zip(outputs, model.characters_read(batch), strict=True))
 
         written = getattr(model.task.settings, "max_target_length", None) or 0
         costs = [(row_characters(row) + written) * model.results_per_input for row in rows]
-        answers = await self._compute(client, (name, *changes.items()), compute, rows, costs)
+        kind, joins = (name, *changes.items()), model.task.joins_batches
+        answers = await self._compute(client, kind, compute, rows, costs, joins)
         outputs = [output for output, _ in answers]
         return PredictResponse(model=name, outputs=outputs, **_if_cut(answers))
 
@@ -219,12 +223,13 @@ class Routes:
         compute: Compute,
         rows: list[Row],
         costs: Sequence[int] = (),
+        joins: bool = False,
     ) -> Sequence[Any]:
         costs = costs or list(map(row_characters, rows))
         # The body has been read, so all that is left to receive is that the client has gone.
         gone = asyncio.ensure_future(client.receive())
         try:
-            answer = self._batcher.submit(kind, compute, rows, costs)
+            answer = self._batcher.submit(kind, compute, rows, costs, joins)
             gone.add_done_callback(lambda _: answer.cancel())
             return await asyncio.wrap_future(answer)
         except asyncio.CancelledError:

@@ -3,19 +3,24 @@
 A lane is a queue of requests that may share a batch. It computes one batch, called a slice, at a
 time, in a greenlet, so that `Batcher.pause` can set the slice aside half done. Lanes get equal
 time, by deficit round robin (Shreedhar and Varghese, 1995).
+
+Requests to a generator don't wait for a slice to end. Each has a greenlet of its own within the
+lane's, joins the batch that is running, and is answered as soon as its own outputs are done.
 """
 
 import threading
 import time
 from bisect import bisect_left
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from greenlet import getcurrent, greenlet
+
+from nlpkit.core.decoder import SharedBatches, shared_batches
 
 Compute: TypeAlias = Callable[[list[Any]], Sequence[Any]]
 
@@ -66,6 +71,8 @@ _Slice: TypeAlias = dict[_Request, list[Any]]
 class _Lane:
     key: Hashable
     size: int
+    is_open: bool
+    """Whether requests may join its slice while that is being computed."""
     requests: list[_Request] = field(default_factory=list)
     slice: _Slice = field(default_factory=dict)
     computing: greenlet = field(default_factory=greenlet)
@@ -88,13 +95,22 @@ class Batcher:
         self._closed = False
         self._waiting, self._expected, self._patience = 0, 0, 0.0
         self._turn_ends = float("inf")
+        self._scheduler = greenlet()
         self.unanswered = 0
         """Inputs that are waiting or being computed."""
 
     def submit(
-        self, kind: Hashable, compute: Compute, inputs: list[Any], costs: Sequence[int] = ()
+        self,
+        kind: Hashable,
+        compute: Compute,
+        inputs: list[Any],
+        costs: Sequence[int] = (),
+        joins: bool = False,
     ) -> Future[Sequence[Any]]:
-        """Requests of one `kind` may share a call to `compute`. Cancel the answer to drop one."""
+        """Requests of one `kind` may share a call to `compute`. Cancel the answer to drop one.
+
+        With `joins`, each has a call of its own, and those calls use `shared_batches`.
+        """
         request = _Request(compute, inputs, costs or [1] * len(inputs))
         if not inputs:
             request.settle([])
@@ -107,7 +123,7 @@ class Batcher:
             if self.unanswered + len(inputs) > self._most_waiting:
                 raise QueueFullError
             if key not in self._lanes:
-                self._lanes[key] = _Lane(key, size)
+                self._lanes[key] = _Lane(key, size, joins and key is not request)
             lane = self._lanes[key]
             lane.requests.append(request)
             self.unanswered += len(inputs)
@@ -132,17 +148,27 @@ class Batcher:
 
     def pause(self) -> None:
         """For `compute` to call between steps. If its turn is over, other lanes have theirs."""
-        if time.monotonic() >= self._turn_ends and (scheduler := getcurrent().parent) is not None:
-            scheduler.switch()
+        if time.monotonic() >= self._turn_ends and getcurrent().parent is self._scheduler:
+            self._scheduler.switch()
+
+    @contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """Make `pause` do nothing."""
+        turn_ends, self._turn_ends = self._turn_ends, float("inf")
+        try:
+            yield
+        finally:
+            self._turn_ends = turn_ends
 
     def work(self) -> None:
         """Compute until the batcher is closed and everything accepted is answered."""
+        self._scheduler = getcurrent()
         while lane := self._next_lane():
             started = time.monotonic()
             self._turn_ends = started + lane.credit
             if not lane.computing:
-                lane.computing, lane.spent = greenlet(_outcomes), 0.0
-            outcomes = lane.computing.switch(lane.slice)
+                lane.computing, lane.spent = greenlet(self._compute), 0.0
+            outcomes = lane.computing.switch(lane)
             took = time.monotonic() - started
             lane.credit, lane.spent = lane.credit - took, lane.spent + took
             if lane.computing.dead:
@@ -151,6 +177,49 @@ class Batcher:
                     self._patience = min(_LONGEST_WAIT, _SHARE_OF_A_BATCH_TO_WAIT * lane.spent)
                 for request, outcome in zip(lane.slice, outcomes, strict=True):
                     request.settle(outcome)
+
+    def _compute(self, lane: _Lane) -> list[Sequence[Any] | Exception]:
+        """The slice's outcomes. If a shared step fails, the slice is computed the plain way."""
+        if lane.is_open:
+            with suppress(Exception):
+                self._compute_together(lane)
+        return _outcomes(lane.slice) if lane.slice else []
+
+    def _compute_together(self, lane: _Lane) -> None:
+        """Resume each request, and take the steps that they wait on, until all are answered."""
+        shared = SharedBatches(getcurrent().switch)
+        calls: dict[_Request, greenlet] = {}
+
+        def call(request: _Request) -> None:
+            shared_batches.set(shared)
+            [outcome] = _outcomes({request: lane.slice[request]})
+            request.settle(outcome)
+
+        try:
+            while lane.slice:
+                steps = []
+                for request in list(lane.slice):
+                    own = calls.setdefault(request, greenlet(call))
+                    step = own.throw() if request.answer.done() else own.switch(request)
+                    if own.dead:
+                        del calls[request], lane.slice[request]
+                    else:
+                        steps.append(step)
+                for step in dict.fromkeys(steps):
+                    step()
+                self.pause()
+                with self._changed:
+                    if not self._keeps_another_waiting(lane):
+                        lane.slice = _next_slice(lane.requests, self._slice_cost) | lane.slice
+        finally:
+            for own in calls.values():
+                own.throw()
+
+    def _keeps_another_waiting(self, lane: _Lane) -> bool:
+        """Whether a lane can't begin until one of this size has ended."""
+        peers = [own for own in self._lanes.values() if own.size == lane.size]
+        under_way = sum(bool(own.computing) for own in peers)
+        return _MOST_UNDER_WAY <= under_way < len(peers)
 
     def _forget(self, lane: _Lane, request: _Request) -> None:
         with self._changed:

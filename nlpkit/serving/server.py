@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -105,14 +106,17 @@ class _Server(uvicorn.Server):
 
 
 def _pause_before_passes(backbone: Backbone, batcher: Batcher) -> None:
-    """Every task computes through `forward`, once for each batch and each step of decoding."""
-    forward = backbone.forward
+    """Every task computes through `forward` for each batch, and `extend` for each decoding step."""
 
-    def paused(*arguments: Any, **keywords: Any) -> Any:
+    def paused(compute: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         batcher.pause()
-        return forward(*arguments, **keywords)
+        with batcher.uninterrupted():
+            return compute(*arguments, **keywords)
 
-    backbone.forward = paused  # type: ignore[method-assign]
+    # Steps that are repeated together may be being recorded, so they aren't parted.
+    arrays = backbone.backend.arrays
+    for owner, name in ((backbone, "forward"), (backbone, "extend"), (arrays, "repeat")):
+        setattr(owner, name, partial(paused, getattr(owner, name)))
 
 
 def _load(models: Sequence[str], settings: dict[str, Any]) -> dict[str, Served]:

@@ -3,6 +3,7 @@
 import signal
 import threading
 from collections import Counter
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 pytest.importorskip("greenlet")
 
+from nlpkit.core.decoder import shared_batches
 from nlpkit.serving import batcher as batching
 from nlpkit.serving.batcher import Batcher, QueueFullError, StoppedError
 
@@ -170,3 +172,64 @@ def test_an_idle_batcher_hears_a_signal_that_another_thread_was_given():
         rescue.cancel()
         signal.signal(signal.SIGTERM, earlier)
     assert closed_by == ["signal"]
+
+
+class Counting:
+    """A shared batch, in which each input counts down to 0."""
+
+    def __init__(self, after_step=lambda _: None):
+        self.left, self.steps, self.after_step = {}, [], after_step
+
+    def step(self):
+        self.steps.append(sorted(self.left))
+        self.left = {name: n - 1 / (name != "bad") for name, n in self.left.items()}
+        self.after_step(len(self.steps))
+
+    def compute(self, inputs):
+        if not (shared := shared_batches.get()):
+            return [1 / (name != "bad") and "plain" for name, _ in inputs]
+        [(name, count)] = inputs
+        self.left[name] = count
+        try:
+            while self.left[name]:
+                shared.wait(self.step)
+        finally:
+            del self.left[name]
+        return [f"after {len(self.steps)}"]
+
+
+def test_a_request_joins_a_running_batch_and_leaves_it_when_it_is_done():
+    batcher, answers = Batcher(most_waiting=9), {}
+
+    def ask(name, count):
+        answers[name] = batcher.submit("a", batch.compute, [(name, count)], joins=True)
+
+    events = {2: lambda: ask("late", 3), 7: lambda: answers["dropped"].cancel(), 9: batcher.close}
+    batch = Counting(lambda step: events.get(step, int)())
+    ask("long", 10), ask("dropped", 50)
+    batcher.work()
+    assert [answers[name].result(0) for name in ("late", "long")] == [["after 5"], ["after 10"]]
+    assert list(map(len, batch.steps)) == [2, 2, 3, 3, 3, 2, 2, 1, 1, 1]
+    assert batcher.unanswered == 0
+
+
+def test_if_a_shared_step_fails_only_the_request_at_fault_does():
+    batcher, batch = Batcher(most_waiting=9), Counting()
+    good, bad = (batcher.submit("a", batch.compute, [(n, 5)], joins=True) for n in ("good", "bad"))
+    drain(batcher)
+    assert good.result(0) == ["plain"] and isinstance(bad.exception(0), ZeroDivisionError)
+
+
+def test_batches_that_never_run_dry_let_another_kind_begin():
+    batcher, names = Batcher(most_waiting=99), count()
+
+    def refill(kind, step):
+        if not last.done() and step < 200:
+            batcher.submit(kind, batches[kind].compute, [(str(next(names)), 2)], joins=True)
+
+    batches = [Counting(partial(refill, kind)) for kind in range(4)]
+    for kind, batch in enumerate(batches):
+        batcher.submit(kind, batch.compute, [("first", 2)], joins=True)
+    last = batcher.submit("another", lambda inputs: batcher.close() or inputs, [1])
+    batcher.work()
+    assert last.result(0) == [1] and max(len(batch.steps) for batch in batches) < 20

@@ -1,7 +1,9 @@
 """`Arrays` for the torch and paddle backends: views of tensors on a CPU, and tensors on a GPU."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from nlpkit.plugins.backends.repeating import Repeater
 if TYPE_CHECKING:
     from nlpkit.plugins.backends.base import FrameworkBackend
 
-_ALIGNMENT = 16
+_ALIGNMENT = 256
 _TYPES = {bool: "bool", int: "int64", float: "float32"}
 
 
@@ -41,7 +43,7 @@ class DeviceArrays(Arrays, ABC):
     def __init__(self, backend: "FrameworkBackend") -> None:
         super().__init__(backend)
         self._framework = backend.framework
-        self._repeater = Repeater(backend)
+        self._repeater = Repeater(backend, self)
         # Recordings refer to these constants, so none is ever freed.
         self._ranges = [backend.tensor(np.arange(4096))]
         self._numbers: dict[tuple[float, Any], Tensor] = {}
@@ -49,17 +51,27 @@ class DeviceArrays(Arrays, ABC):
     def upload(self, *arrays: Array) -> list[Values]:
         if len(arrays) == 1:
             return [self._backend.tensor(arrays[0])]
-        starts = np.cumsum([0, *(-(-a.nbytes // _ALIGNMENT) * _ALIGNMENT for a in arrays)]).tolist()
+        starts = self.offsets([array.nbytes for array in arrays])
         packed = np.empty(starts[-1], np.uint8)
         for array, start in zip(arrays, starts, strict=False):
             np.ndarray(array.shape, array.dtype, packed, start)[...] = array
         sent = self._backend.tensor(packed)
-        return [
-            sent[start : start + array.nbytes].view(self._type(array)).reshape(list(array.shape))
-            if array.size
-            else sent.new_zeros(list(array.shape), dtype=self._type(array))
-            for array, start in zip(arrays, starts, strict=False)
-        ]
+        parts = zip(arrays, starts, strict=False)
+        return [self.carve(sent, start, array.shape, self._type(array)) for array, start in parts]
+
+    @staticmethod
+    def offsets(sizes: Sequence[int]) -> list[int]:
+        """Where parts of these sizes start in one block of bytes, and last the block's size."""
+        return [0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+
+    @staticmethod
+    def carve(block: Tensor, offset: int, shape: Sequence[int], dtype: Any) -> Tensor:
+        """A tensor in the memory of a block of bytes."""
+        if not (size := math.prod(shape)):
+            return block.new_zeros(list(shape), dtype=dtype)
+        typed = block.view(dtype)  # before slicing, as Paddle's view misplaces a slice
+        first = offset // typed.element_size()
+        return typed[first : first + size].reshape(list(shape))
 
     def _type(self, like: Array | float) -> Any:
         name = like.dtype.name if isinstance(like, np.ndarray) else _TYPES[type(like)]
@@ -88,7 +100,7 @@ class DeviceArrays(Arrays, ABC):
         return True
 
     def repeat(self, step: Callable[[], None], count: int, state: State, key: Hashable) -> None:
-        if getattr(self._backend.settings, "replay", False):
+        if self._backend.settings.replay:
             return self._repeater.repeat(step, count, state, key)
         super().repeat(step, count, state, key)
 
@@ -168,6 +180,10 @@ class DeviceArrays(Arrays, ABC):
         shape = [*x.shape[:-1], columns.shape[-1]]
         columns, new = (self.broadcast(own, shape) for own in (columns, self._operand(new, x)))
         return self._scatter(x.contiguous(), columns, new, add)
+
+    @abstractmethod
+    def copy(self, target: Values, source: Values) -> None:
+        """Overwrite the target's memory."""
 
     @abstractmethod
     def _select(self, x: Values, rows: Values) -> Values: ...

@@ -8,16 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-import numpy as np
-
 from nlpkit.core.arrays import State
 from nlpkit.core.backend import Tensor
 
 if TYPE_CHECKING:
+    from nlpkit.plugins.backends.arrays import DeviceArrays
     from nlpkit.plugins.backends.base import FrameworkBackend
 
 _MOST_RECORDINGS = 128
-_ALIGNMENT = 512
 
 _Place = tuple[dict[Any, Any], Any]
 """Where a tensor is held: a dict or an object's attributes, and its key."""
@@ -36,8 +34,8 @@ class Repeater(threading.local):
     in it until its shapes change or another batch takes a turn.
     """
 
-    def __init__(self, backend: "FrameworkBackend") -> None:
-        self._backend = backend
+    def __init__(self, backend: "FrameworkBackend", xp: "DeviceArrays") -> None:
+        self._backend, self._xp = backend, xp
         self._arena: Tensor = None
         self._tenant: Callable[[], State | None] = lambda: None
         self._recordings: OrderedDict[Hashable, _Recording] = OrderedDict()
@@ -96,18 +94,15 @@ class Repeater(threading.local):
         return [held[name] for held, name in self._places(state)]
 
     def _buffers(self, tensors: list[Tensor]) -> list[Tensor]:
-        sizes = [math.prod(x.shape) * x.element_size() for x in tensors]
-        starts = np.cumsum([0, *(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]).tolist()
+        starts = self._xp.offsets([math.prod(x.shape) * x.element_size() for x in tensors])
         if self._arena is None or self._arena.shape[0] < starts[-1]:
             self._vacate()
             self._recordings = OrderedDict((key, _Recording([])) for key in self._recordings)
             self._arena = None  # so that the new one can have its memory
             kind = self._backend.framework.uint8
             self._arena = tensors[0].new_empty([starts[-1] * 3 // 2], dtype=kind)
-        return [
-            self._arena[start : start + size].view(x.dtype).reshape(list(x.shape)) if size else x
-            for x, start, size in zip(tensors, starts, sizes, strict=False)
-        ]
+        parts = zip(tensors, starts, strict=False)
+        return [self._xp.carve(self._arena, start, x.shape, x.dtype) for x, start in parts]
 
     def _is_in_arena(self, x: Tensor) -> bool:
         return bool(0 <= x.data_ptr() - self._arena.data_ptr() < self._arena.shape[0])
@@ -130,7 +125,7 @@ class Repeater(threading.local):
                 # It may be a view of another buffer, which is about to be overwritten.
                 moves.append((buffer, x.clone() if self._is_in_arena(x) else x))
         for buffer, x in moves:
-            buffer.copy_(x)
+            self._xp.copy(buffer, x)
 
 
 def _is_same(x: Tensor, buffer: Tensor) -> bool:

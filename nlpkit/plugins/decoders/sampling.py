@@ -44,6 +44,7 @@ class SamplingSearch(Search):
     """A sample that has ended keeps its row and its key, and competes with the running ones."""
 
     settings: SamplingSettings
+    noise: Values
 
     @property
     def rows(self) -> int:

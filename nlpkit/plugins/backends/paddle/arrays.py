@@ -14,6 +14,9 @@ class PaddleArrays(DeviceArrays):
     def doubles(self, x: Values) -> Values:
         return x.astype(paddle.float64)
 
+    def copy(self, target: Values, source: Values) -> None:
+        paddle.assign(source.contiguous(), target)  # `copy_` would wait for the device
+
     def _select(self, x: Values, rows: Values) -> Values:
         return paddle.index_select(x, rows, 0)
 

@@ -5,6 +5,9 @@ from nlpkit.plugins.backends.arrays import DeviceArrays
 
 
 class TorchArrays(DeviceArrays):
+    def copy(self, target: Values, source: Values) -> None:
+        target.copy_(source)
+
     def _select(self, x: Values, rows: Values) -> Values:
         return x.index_select(0, rows)
 

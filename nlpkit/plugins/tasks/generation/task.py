@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from nlpkit.core.arrays import Arrays
+from nlpkit.core.backbone import Backbone
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Decoder
 from nlpkit.core.errors import NlpkitError
@@ -20,6 +21,7 @@ from nlpkit.core.task import Example, Export, Row, Task, TaskState
 from nlpkit.core.tokens import grid
 from nlpkit.helpers.padding import Grid, padded
 from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
+from nlpkit.plugins.backends.base import FrameworkBackend
 from nlpkit.plugins.decoders.search import SearchingDecoder
 from nlpkit.plugins.tasks.generation.alignment import Alignment
 from nlpkit.plugins.tasks.generation.batching import decode_all
@@ -298,7 +300,8 @@ class GeneratingTask(Task):
 
     @property
     def joins_batches(self) -> bool:
-        has_lanes = hasattr(self.backbone.cache(1), "join")
+        has_lanes = type(self.backbone).cache is Backbone.cache
+        has_lanes &= isinstance(self.backend, FrameworkBackend)
         return has_lanes and type(self.decoder).decode is SearchingDecoder.decode
 
     def generate(self, sources: Ids, limits: Sequence[int], batch_size: int) -> list[list[str]]:
