@@ -89,7 +89,7 @@ class Rules(State):
         return xp.where(mask, tokens, xp.where(has_any, first, 0)), has_any
 
     def by_length(self, scores: Values, lengths: Values, limits: Values) -> Values:
-        """Ban and force tokens. `lengths` counts the tokens that were output before a prediction."""
+        """Ban and force tokens. `lengths` counts the tokens output before each prediction."""
         xp, settings = self._xp, self._settings
         if self._banned.shape[0]:
             scores = xp.scatter(scores, self._banned[None, None], -np.inf)

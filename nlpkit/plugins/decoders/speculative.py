@@ -68,7 +68,9 @@ class DraftingSearch(GreedySearch):
             chance **= 1 - 0.7 / rows
         gains = np.cumsum(chance ** np.arange(self.longest_draft + 1))[_DRAFT_LENGTHS]
         costs = _FIXED_COST[self.step.backend.device] + rows * (_DRAFT_LENGTHS + 1)
-        best = min((gains / costs).argmax(), np.searchsorted(_DRAFT_LENGTHS, self._longest))
+        best = (gains / costs).argmax()
+        if not self.xp.on_device:  # There, another shape costs more than the tokens saved.
+            best = min(best, np.searchsorted(_DRAFT_LENGTHS, self._longest))
         self._drafted, steps = int(_DRAFT_LENGTHS[best]), super().plan()[1]
         return self._drafted + 1, min(steps, max(2, round(steps / gains[best])))
 

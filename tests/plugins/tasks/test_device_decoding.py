@@ -120,12 +120,12 @@ def test_batches_that_take_turns_share_the_recordings_memory(build):
 
 
 def test_recordings_follow_the_weights(build):
-    backend = simulated_gpu("torch", replay=True)
-    tasks = [build("t5", "beam", ops) for ops in (backend, make_backend("torch"))]
+    backends = [simulated_gpu("torch", "bf16", replay=replay) for replay in (True, False)]
+    tasks = [build("bert", "beam", backend) for backend in backends]
     before = [generate(tasks[0], TEXTS[3:4]) for _ in range(2)][-1]
     for task in tasks:
-        bias = task.backbone.parameters["decoder.position_bias.weight"]
-        task.backend.assign(bias, np.random.default_rng(0).normal(0, 9, bias.shape).astype("f4"))
+        weight = task.backbone.parameters["1.expand.weight"]
+        task.backend.assign(weight, np.random.default_rng(0).normal(size=weight.shape).astype("f4"))
     for _ in range(3):
         assert generate(tasks[0], TEXTS[3:4]) == generate(tasks[1], TEXTS[3:4]) != before
 
