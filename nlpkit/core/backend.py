@@ -112,6 +112,27 @@ class Backend(ABC):
             [x if n == self.rank else self.tensor(part) for n, part in parts if part is not None], 0
         )
 
+    def interleave(self, x: Tensor, count: int) -> Tensor:
+        """`count` rows, of which each process holds `[rank::world]` at the start of its `x`.
+
+        Only this process's rows get gradients. One with no rows of its own gives a spare one.
+        """
+        order = np.argsort(np.arange(count) % self.world, kind="stable")
+        return self.take(self.gather(x), np.argsort(order))
+
+    def update(
+        self, optimizer: Optimizer, lr: float, tallies: Sequence[Tensor | float]
+    ) -> Callable[[], list[float]]:
+        """Start the optimizer's step. The result gives each tally's sum over the processes.
+
+        A device may still be working when this returns. Collecting the result then waits for this
+        step alone, and raises what `Optimizer.step` would.
+        """
+        mine = [x if isinstance(x, int | float) else self.numpy(x).item() for x in tallies]
+        sums = [float(sum(own)) for own in zip(*self.exchange(mine), strict=True)]
+        optimizer.step(lr)
+        return lambda: sums
+
     @abstractmethod
     def tensor(self, array: Array) -> Tensor: ...
 
@@ -180,10 +201,13 @@ class Backend(ABC):
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
-        """With no bias this is RMSNorm: it divides by the root mean square, and doesn't centre."""
+        """With no bias this is RMSNorm: it divides by the root mean square, and doesn't centre.
+
+        The result is in float32, or may be in `precision` if x is.
+        """
 
     def layers(self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any) -> Tensor:
-        """Chain `x = layer(x, *plans)`. A backend may recompute or capture the layers."""
+        """Chain `x = layer(x, *plans)`. A backend may recompute the layers."""
         for layer in layers:
             x = layer(x, *plans)
         return x
@@ -232,13 +256,17 @@ class Backend(ABC):
 
     @abstractmethod
     def cross_entropy(self, logits: Tensor, labels: Array) -> Tensor:
-        """One float32 loss per row."""
+        """One float32 loss per row. The labels may come from `arrays.upload`."""
 
     def label_and_uniform_losses(self, logits: Tensor, labels: Array) -> tuple[Tensor, Tensor]:
         """Each row's cross-entropy with its label, and with a uniform label, for smoothing."""
         logits, (rows, width) = self.float32(logits), logits.shape
-        losses = self.cross_entropy(logits, labels)
-        own = self.take(logits.reshape([-1, 1]), np.arange(rows) * width + labels).reshape([-1])
+        labels = self.arrays.asarray(labels)
+        losses, cells = (
+            self.cross_entropy(logits, labels),
+            self.arrays.arange(rows) * width + labels,
+        )
+        own = self.take(logits.reshape([-1, 1]), cells).reshape([-1])
         return losses, losses + own - self.sum(logits) / width
 
     @abstractmethod

@@ -85,6 +85,13 @@ class Tokens:
     def are_bidirectional(self) -> bool:
         return bool(self.levels.max() <= self.reaches.min())
 
+    @property
+    def are_causal(self) -> bool:
+        """Whether each token sees just itself and the tokens before it."""
+        levels, reaches = self.levels, self.reaches
+        in_order = (levels[:-1] <= np.minimum(levels, reaches)[1:]) & (reaches[:-1] < levels[1:])
+        return bool((in_order | (np.diff(self.owners) > 0)).all())
+
     def visibility(self) -> Array:
         """[sequences, longest, longest]: whether i sees j. Padding sees itself alone."""
         index, real = grid(self.starts, self.lengths)

@@ -79,7 +79,11 @@ class ModelSettings(ScoringSettings):
     decoder: Annotated[str, Field(min_length=1)] | None = Field(
         None, description="How a task that generates chooses its tokens. Default: the task's own"
     )
-    predict_batch_size: PositiveInt = Field(64, description="The most inputs computed at once")
+    predict_batch_size: PositiveInt | None = Field(
+        None,
+        description="The most inputs computed at once. Batches are sized in tokens too. "
+        "Default: 64 on a CPU, and 4,096 on a GPU",
+    )
 
 
 class TrainingSettings(Settings):

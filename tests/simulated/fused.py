@@ -55,8 +55,9 @@ def _masked_backward(gradient, q, k, v, bias, _, __, seed, ___, rate, wanted, *c
 
 def _spans(queries, keys, most_queries, most_keys):
     assert queries.dtype == keys.dtype == torch.int32
-    assert queries.diff().max() <= most_queries and keys.diff().max() <= most_keys
-    for own, seen in zip(pairwise(queries.tolist()), pairwise(keys.tolist()), strict=True):
+    bounds = (pairwise(map(int, x)) for x in (queries, keys))
+    for own, seen in zip(*bounds, strict=True):
+        assert own[1] - own[0] <= most_queries and seen[1] - seen[0] <= most_keys
         assert own[0] == own[1] or seen[0] < seen[1], "a query has no keys"
         yield slice(*own), slice(*seen)
 

@@ -52,7 +52,7 @@ class Graph(TorchDispatchMode):
 
     def __init__(self, pool):
         super().__init__()
-        self._pool, self._steps, self._made, self._before = pool, [], set(), {}
+        self._pool, self._steps, self._made, self._before = pool, [], {}, {}
 
     def __enter__(self):
         self._generator = torch.get_rng_state()
@@ -64,8 +64,9 @@ class Graph(TorchDispatchMode):
         for storage, values in self._before.values():
             storage.copy_(values)
         self._before.clear()
-        for memory in self._made:
-            if (storage := memory.original()) is not None:
+        # Indices keep their values, so that a backward pass can still be captured.
+        for memory, dtype in self._made.items():
+            if dtype.is_floating_point and (storage := memory.original()) is not None:
                 storage.fill_(0xFF)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
@@ -85,7 +86,8 @@ class Graph(TorchDispatchMode):
         result, outputs = operation(*args, **kwargs), []
         for x in tree_leaves(result):
             is_new = torch.is_tensor(x) and not hasattr(x.untyped_storage(), "known_as")
-            self._made.update([_memory(x.untyped_storage(), self._pool)] if is_new else [])
+            if is_new:
+                self._made[_memory(x.untyped_storage(), self._pool)] = x.dtype
             outputs.append(_address(x) if is_new else None)
         changes_values = (
             operation._schema.is_mutable and torch.Tag.inplace_view not in operation.tags

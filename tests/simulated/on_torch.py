@@ -51,6 +51,8 @@ class _Counter(TorchDispatchMode):
 
 
 class Simulated(Simulation, TorchBackend):
+    _gpu_has_flash = True
+
     def __init__(self, *arguments):
         with patch.object(torch, "device", return_value=torch.device("cpu")):
             super().__init__(*arguments)

@@ -36,6 +36,8 @@ TEXT = Column("text", ("sentence", "query", "title", "content", "input", "文本
 # Inputs are sorted by length within a chunk, so a larger one wastes less and holds more.
 _CHUNK_ROWS, _GENERATED_CHUNK_ROWS, _CHUNK_CHARACTERS = 4096, 512, 1_000_000
 _CHUNK_PROBABILITIES = 250_000
+# A device idles between chunks, and its batches are limited by their tokens sooner than their rows.
+_DEVICE_CHUNKS, _DEVICE_BATCH_ROWS, _BATCH_ROWS = 4, 4096, 64
 _LIKELIEST_KEPT, _MEASURED_AT_ONCE = 20, 16
 
 
@@ -60,7 +62,10 @@ class Model:
         """The hub name or absolute path that loads it again."""
         self.folder = folder
         self.choices = choices.suited_to(task)
-        self._batch_size = choices.model.predict_batch_size
+        on_device = task.backend.arrays.on_device
+        self._chunks_at_once = _DEVICE_CHUNKS if on_device else 1
+        most_rows = _DEVICE_BATCH_ROWS if on_device else _BATCH_ROWS
+        self._batch_size = choices.model.predict_batch_size or most_rows
         self._has_told_mismatch = False
 
     def predict(self, inputs: str | Iterable[Any]) -> Any:
@@ -135,7 +140,7 @@ class Model:
         def vectors(rows: list[Row]) -> Array:
             return self.embedder.embed([text for (text,) in rows], self._batch_size, role)
 
-        for chunk in _chunks(texts, [TEXT], _CHUNK_ROWS):
+        for chunk in _chunks(texts, [TEXT], _CHUNK_ROWS * self._chunks_at_once):
             yield np.asarray(self._shared(chunk, vectors), np.float32)
 
     @property
@@ -271,7 +276,7 @@ class Model:
     def _input_chunks(self, inputs: Iterable[Any]) -> Iterator[list[Row]]:
         task = self.task
         each = _GENERATED_CHUNK_ROWS if task.predicts_tokens() else _CHUNK_ROWS
-        size = each * task.backend.world
+        size = each * self._chunks_at_once * task.backend.world
         if labels := task.facts.get("labels"):  # an output may have a probability for each
             size = min(size, _CHUNK_PROBABILITIES // len(labels) or 1)
         return _chunks(inputs, task.input_columns, size, task.columns[-1:])
@@ -300,7 +305,7 @@ class Model:
                     raise
             if self._batch_size == 1:
                 raise NlpkitError("Out of memory. Lower max_length, or use a smaller model.")
-            self._batch_size //= 2
+            self._batch_size = min(self._batch_size, max(len(rows), _BATCH_ROWS)) // 2
             logger.warning("Out of memory: predict_batch_size is now %d.", self._batch_size)
 
 

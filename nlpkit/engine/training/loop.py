@@ -16,7 +16,7 @@ from nlpkit.engine.evaluation.results import Evaluation
 from nlpkit.engine.inference.model import Model
 from nlpkit.engine.interruption import Interrupted, Signals
 from nlpkit.engine.settings import TrainingSettings
-from nlpkit.engine.training.step import Progress, Trainer, named_parameters
+from nlpkit.engine.training.step import Progress, StartedStep, Trainer, named_parameters
 from nlpkit.engine.training.workspace import Workspace
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,8 @@ class TrainingLoop:
         self._model, self._task, self._trainer, self._dev = model, model.task, trainer, dev
         self._recipe, self._workspace, self._description = recipe, workspace, description
         self._signals, self._in_step = Signals(), False
+        self._started: list[StartedStep] = []
+        """The latest steps, which haven't been reported yet. `state` may not count them."""
         self.state = TrainerState()
         self._resume()
         self.resumed_from = self._saved_step = self.state.step
@@ -63,17 +65,25 @@ class TrainingLoop:
             try:
                 yield
             except KeyboardInterrupt as stopped:
-                if not self._in_step and self.state.step:
-                    with self._signals.held():
+                if not self._in_step and (self.state.step or self._started):
+                    with self._signals.held(), self._explaining():
                         self._save()
                 raise Interrupted(self._saved(), getattr(stopped, "number", SIGINT)) from None
-            except Exception as error:
-                if not self._in_step and self.state.step > self._saved_step:
+            except Exception:
+                if not self._in_step and self._last_started() > self._saved_step:
                     with suppress(NlpkitError):  # the disk may be what failed
                         self._save()
-                if isinstance(error, NlpkitError) and self._saved_step:
-                    raise NlpkitError(f"{error}\n{self._saved()}") from error
-                raise
+                with self._explaining():
+                    raise
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except NlpkitError as error:
+            if self._saved_step:
+                raise NlpkitError(f"{error}\n{self._saved()}") from error
+            raise
 
     def run(self, on_step: Callable[[Progress], None] | None) -> TrainerState:
         state, signals, ops = self.state, self._signals, self._task.backend
@@ -84,16 +94,14 @@ class TrainingLoop:
                 self._evaluate()
                 continue
             with signals.held():
-                self._in_step = True
-                progress = self._step()
-                self._in_step = False
-                stop = max(ops.exchange(signals.received))
+                done = self._step()
+                stop = max((number for _, number in done), default=0)
                 if not stop and self._is_time_to_save():
                     self._save()
             if stop := stop or (signals.received if ops.world == 1 else 0):
                 raise Interrupted(number=stop)
-            if on_step:
-                on_step(progress)
+            for progress, _ in done if on_step else ():
+                on_step(progress)  # type: ignore[misc]
         return state
 
     def _saved(self) -> str:
@@ -104,21 +112,40 @@ class TrainingLoop:
             "command resumes from it."
         )
 
-    def _step(self) -> Progress:
-        state, recipe = self.state, self._recipe
-        now = self._trainer.take_step(state.step + 1)
-        state.step, state.loss = now.step, now.loss
-        state.tokens += now.tokens
-        state.seconds += now.seconds
-        is_due = now.step % recipe.eval_steps == 0 if recipe.eval_steps else now.ends_epoch
-        state.owes_evaluation = is_due or now.step == now.steps
-        if self._workspace:
-            self._workspace.log(step=now.step, epoch=now.epoch, loss=now.loss, lr=now.lr)
-        return now
+    def _last_started(self) -> int:
+        return self._started[-1].step if self._started else self.state.step
+
+    def _step(self) -> list[tuple[Progress, int]]:
+        """Start a step, and finish those that are due. Every process finishes the same ones."""
+        self._in_step = True
+        now = self._trainer.start_step(self._last_started() + 1, lambda: self._signals.received)
+        self._started.append(now)
+        due = len(self._started) - (0 if self._precedes_evaluation(now) else self._trainer.lag)
+        done, self._started = self._started[:due], self._started[due:]
+        self._account_for(done)
+        return [own.finish() for own in done]
+
+    def _precedes_evaluation(self, now: StartedStep) -> bool:
+        every = self._recipe.eval_steps
+        is_due = now.step % every == 0 if every else now.ends_epoch
+        return is_due or now.step == self._trainer.steps
+
+    def _account_for(self, steps: list[StartedStep]) -> None:
+        """If a step has diverged, `_in_step` stays set, and so nothing is saved."""
+        self._in_step, state = True, self.state
+        for started in (own for own in steps if own.step > state.step):
+            now = started.finish()[0]
+            state.step, state.loss = now.step, now.loss
+            state.tokens += now.tokens
+            state.seconds += now.seconds
+            state.owes_evaluation = self._precedes_evaluation(started)
+            if self._workspace:
+                self._workspace.log(step=now.step, epoch=now.epoch, loss=now.loss, lr=now.lr)
+        self._in_step = False
 
     def _is_time_to_save(self) -> bool:
         if self._recipe.save_steps:
-            return self.state.step % self._recipe.save_steps == 0
+            return self._last_started() % self._recipe.save_steps == 0
         return time.monotonic() - self._saved_at > 60 * self._recipe.save_minutes
 
     def _evaluate(self) -> None:
@@ -144,6 +171,7 @@ class TrainingLoop:
             self._workspace.save(self._task, self._description)
 
     def _save(self) -> None:
+        self._account_for(self._started)  # The weights are already theirs.
         if self._workspace:
             ops, parameters = self._task.backend, named_parameters(self._task)
             arrays = {f"weights.{name}": ops.numpy(value) for name, value in parameters.items()}

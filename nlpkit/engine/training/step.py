@@ -3,8 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from signal import SIGINT, SIGTERM
 
 import numpy as np
 
@@ -32,6 +34,16 @@ class Progress:
     tokens: int
     seconds: float
     preparing_seconds: float
+
+
+@dataclass(frozen=True)
+class StartedStep:
+    """A step that a device may still be working on."""
+
+    step: int
+    ends_epoch: bool
+    finish: Callable[[], tuple[Progress, int]]
+    """Waits for it. Gives its progress, and a signal that any process has had, or 0."""
 
 
 def batches(sizes: Array, size: int, seed: int, epoch: int) -> list[Array]:
@@ -78,34 +90,57 @@ class Trainer:
         self._passes = settings.accumulate
         self._epoch: tuple[int, list[Array]] = (-1, [])
 
+    @property
+    def lag(self) -> int:
+        """How many steps to start before finishing an earlier one, so that a device never idles."""
+        return int(self.task.backend.arrays.on_device)
+
     def __iter__(self) -> Iterator[Progress]:
-        return map(self.take_step, range(1, self.steps + 1))
+        started: list[StartedStep] = []
+        for step in range(1, self.steps + 1):
+            started.append(self.start_step(step))
+            while len(started) > (self.lag if step < self.steps else 0):
+                yield started.pop(0).finish()[0]
 
     def take_step(self, step: int) -> Progress:
-        started, ops = time.perf_counter(), self.task.backend
+        return self.start_step(step).finish()[0]
+
+    def start_step(self, step: int, signal: Callable[[], int] = int) -> StartedStep:
+        """`signal` gives the one that this process has had, which travels with the gradients."""
+        began, ops = time.perf_counter(), self.task.backend
         epoch, index = divmod(step - 1, self._per_epoch)
         # Every process prepares the whole batch, and so knows its total weight by itself.
         batch = self._batch(epoch, index, (step - 1) / self.steps)
         prepared = time.perf_counter()
         weight = max(1, sum(example.weight for example in batch))
-        whole = self.task.couples_examples
+        whole, ends_epoch = self.task.couples_examples, index == self._per_epoch - 1
         loss = self._gather_gradients(
             batch if whole else batch[ops.rank :: ops.world], weight, step
         )
-        losses = ops.exchange(loss)
-        lr = learning_rate(step, self.steps, self._settings)
-        self.optimizer.step(lr)
-        return Progress(
-            step,
-            self.steps,
-            epoch + 1,
-            ends_epoch=index == self._per_epoch - 1,
-            loss=losses[0] if whole else sum(losses),
-            lr=lr,
-            tokens=sum(example.tokens for example in batch),
-            seconds=time.perf_counter() - started,
-            preparing_seconds=prepared - started,
-        )
+        lr, received = learning_rate(step, self.steps, self._settings), signal()
+        signals = (SIGTERM, SIGINT) if ops.world > 1 else ()
+        flags = [float(received == number) for number in signals]
+        sums = ops.update(self.optimizer, lr, [0.0 if whole and ops.rank else loss, *flags])
+        seconds = time.perf_counter() - began
+
+        @cache
+        def finish() -> tuple[Progress, int]:
+            waiting = time.perf_counter()
+            total, *counts = sums()
+            progress = Progress(
+                step,
+                self.steps,
+                epoch + 1,
+                ends_epoch,
+                loss=total,
+                lr=lr,
+                tokens=sum(example.tokens for example in batch),
+                seconds=seconds + time.perf_counter() - waiting,
+                preparing_seconds=prepared - began,
+            )
+            return progress, next((s for s, n in zip(signals, counts, strict=True) if n), 0)
+
+        return StartedStep(step, ends_epoch, finish)
 
     def _batch(self, epoch: int, index: int, progress: float) -> list[Example]:
         settings, examples = self._settings, self._examples
@@ -120,7 +155,7 @@ class Trainer:
         varied = [self.task.vary(example, rng, progress) for example in batch]
         return sorted(varied, key=lambda example: example.tokens)
 
-    def _gather_gradients(self, batch: list[Example], weight: int, step: int) -> float:
+    def _gather_gradients(self, batch: list[Example], weight: int, step: int) -> Tensor | float:
         ops, whole = self.task.backend, self.task.couples_examples
         seed = np.random.default_rng([self._settings.seed, step, ops.rank]).integers(2**31)
         while True:
@@ -131,7 +166,8 @@ class Trainer:
                         self.task.passes = self._passes
                         return self._backward(batch, weight)
                     parts = (batch[n : n + size] for n in range(0, len(batch), size))
-                    return sum(self._backward(part, weight) for part in parts)
+                    shares = [self._backward(part, weight) for part in parts]
+                    return sum(shares[1:], shares[0]) if shares else 0.0
             except Exception as error:
                 if not ops.is_out_of_memory(error):
                     raise
@@ -146,7 +182,7 @@ class Trainer:
             self._passes *= 2
             logger.warning("Out of memory: each batch is now split into %d parts.", self._passes)
 
-    def _backward(self, examples: list[Example], weight: int) -> float:
+    def _backward(self, examples: list[Example], weight: int) -> Tensor:
         share = self.task.loss(examples) / weight
         self.optimizer.backward(share)
-        return float(self.task.backend.numpy(share).item())
+        return share

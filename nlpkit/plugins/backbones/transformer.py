@@ -23,6 +23,9 @@ from nlpkit.core.tokens import Array, Tokens
 from nlpkit.helpers.mapped import StoredWeight, are_equal
 from nlpkit.plugins.backbones.heads import head_names
 from nlpkit.plugins.backbones.weights import Renames, Tensors, WeightTable, as_array, renamed
+from nlpkit.plugins.backends.base import FrameworkBackend
+from nlpkit.plugins.backends.gpu.attention import PackedStack
+from nlpkit.plugins.backends.gpu.passes import DevicePasses
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +98,6 @@ class Transformer(Backbone):
     assumed: ClassVar[dict[str, Any]] = {}
     """Keys of a published config that would change the results, and the one value that is run."""
     constant_weights: frozenset[str] = frozenset()
-    extends_on_device = True
 
     config: Any
     design: Design
@@ -105,6 +107,8 @@ class Transformer(Backbone):
     ) -> None:
         changes = changes or Changes()
         self.backend = backend
+        # `extend` mustn't bypass a subclass's own `forward`.
+        self.extends_on_device = type(self).forward in (Transformer.forward, EncoderDecoder.forward)
         self.config = self._changed_config(checkpoint.config, changes)
         self.design = design = self.make_design()
         if design.activation not in _ACTIVATIONS:
@@ -251,10 +255,43 @@ class Transformer(Backbone):
         self, tokens: Tokens, cache: Cache | None = None, wanted: Array | None = None
     ) -> Tensor:
         tokens = tokens.causal() if self.family == "decoder" else tokens
+        if cache is None and self._device_passes:
+            return self._on_device({"": tokens}, wanted)
         return self._stack("", tokens, cache, wanted)
+
+    @cached_property
+    def _device_passes(self) -> DevicePasses | None:
+        ops = self.backend
+        if not (isinstance(ops, FrameworkBackend) and ops.arrays.on_device):
+            return None
+        widths = [
+            self.weights[f"{side}.0.qkv.weight".lstrip(".")].shape[0] // 3 // self.heads(side).count
+            for side in self._layers
+        ]
+        return DevicePasses(ops, self.width, widths)
+
+    def _on_device(self, sides: dict[str, Tokens], wanted: Array | None) -> Tensor:
+        """A stack, or an encoder and then its decoder. `wanted` counts the tokens of both."""
+
+        def compute(stacks: list[PackedStack], cells: Tensor | None) -> list[Tensor]:
+            states: list[Tensor] = []
+            for side, stack in zip(sides, stacks, strict=True):
+                plans, memory = [stack.plan(heads := self.heads(side))], None
+                if states:
+                    plans.append(stack.plan_cross(stacks[0], heads))
+                    memory = Memory(self.backend.lower(states[0]), None)
+                kept = cells if stack is stacks[-1] else None
+                states.append(self._run_layers(side, stack.tokens, plans, kept, memory))
+            return states
+
+        assert self._device_passes
+        stacks = [(tokens, self.heads(side)) for side, tokens in sides.items()]
+        return self._device_passes.run(stacks, wanted, compute, [self.weights, self.parameters])
 
     def extend(self, tokens: Tokens, cache: Cache, wanted: Array | None = None) -> Tensor:
         """A step's tokens are too few for leaving some out of the last layer to save time."""
+        if not self.extends_on_device:
+            return super().extend(tokens, cache, wanted)
         if self.family == "encoder-decoder":
             states = self._stack("decoder", tokens, cache, None, Memory(None, None))
         else:
@@ -269,23 +306,35 @@ class Transformer(Backbone):
         wanted: Array | None = None,
         memory: Memory | None = None,
     ) -> Tensor:
-        ops, name, layers = self.backend, side and f"{side}.", self._layers[side]
-        states, heads = self.embed(tokens, side), self.heads(side)
+        ops, heads = self.backend, self.heads(side)
         plans = [ops.plan_attention(tokens, heads, cache)]
         if memory:
             plans.append(ops.plan_cross_attention(tokens.lengths, memory.lengths, heads, cache))
+        if wanted is None or len(wanted) < len(tokens.ids):
+            return self._run_layers(side, tokens, plans, wanted, memory)
+        return ops.take(self._run_layers(side, tokens, plans, None, memory), wanted)
+
+    def _run_layers(
+        self,
+        side: str,
+        tokens: Tokens,
+        plans: list[Any],
+        wanted: Array | None,
+        memory: Memory | None,
+    ) -> Tensor:
+        ops, name, layers = self.backend, side and f"{side}.", self._layers[side]
+        states = self.embed(tokens, side)
+        # Where a norm follows each residual sum, no sum grows long enough to need float32.
+        states = states if self.design.pre_norm else ops.lower(states)
         # After the last attention, only the wanted tokens need be computed.
-        trims = wanted is not None and len(wanted) < len(tokens.ids)
         steps = [
-            partial(self._layer, f"{name}{n}", n, memory, wanted if is_last and trims else None)
-            for n, is_last in enumerate(np.arange(layers) == layers - 1)
+            partial(self._layer, f"{name}{n}", n, memory, wanted if n == layers - 1 else None)
+            for n in range(layers)
         ]
         states = ops.layers(steps, states, *plans)
         if self.design.pre_norm:
             states = self.norm(f"{name}final_norm", states)
-        states = ops.float32(states)
-        states = states if wanted is None or trims else ops.take(states, wanted)
-        return ops.dropout(states, self.design.final_dropout)
+        return ops.dropout(ops.float32(states), self.design.final_dropout)
 
     def _layer(
         self,
@@ -366,11 +415,15 @@ class EncoderDecoder(Transformer):
     ) -> Tensor:
         is_source = tokens.levels == 0
         if is_source.all():
-            return self._stack("encoder", tokens, wanted=wanted)
+            return self._encode(tokens, wanted)
         if not is_source.any():
             return self._stack("decoder", tokens, cache, wanted, Memory(None, None))
         source, target = tokens.where(is_source), tokens.where(~is_source)
-        memory = Memory(self._stack("encoder", source), source.lengths)
+        if cache is None and self._device_passes:
+            places = tokens.places_source_first
+            sides = {"encoder": source, "decoder": target}
+            return self._on_device(sides, places if wanted is None else places[wanted])
+        memory = Memory(self._encode(source), source.lengths)
         if wanted is not None and not is_source[wanted].any():
             in_target = (np.cumsum(~is_source) - 1)[wanted]
             return self._stack("decoder", target, cache, in_target, memory)
@@ -378,6 +431,11 @@ class EncoderDecoder(Transformer):
         places = tokens.places_source_first
         states = self.backend.concat(both, axis=0)
         return self.backend.take(states, places if wanted is None else places[wanted])
+
+    def _encode(self, source: Tokens, wanted: Array | None = None) -> Tensor:
+        if self._device_passes:
+            return self._on_device({"encoder": source}, wanted)
+        return self._stack("encoder", source, wanted=wanted)
 
     def words(self, side: str, ids: Array) -> Tensor:
         own = f"{side}.words.weight" in self.weights

@@ -10,12 +10,23 @@ from nlpkit.core.backend import Cache, Heads, Tensor
 from nlpkit.core.tokens import Array, Tokens
 
 
-class Attention(ABC):
-    """One way to compute attention. Each method serves the `Backend` method of a like name.
+class Attending(ABC):
+    """Computes attention from a layout: whatever was worked out once for all of a batch's layers.
 
-    A strategy chooses the form of its cache, and of its layout: whatever it works out once for a
-    batch and then uses in every layer. Outside training, `dropout` is always 0.
+    Each method serves the `Backend` method of a like name. Outside training, `dropout` is always 0.
     """
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, layout: Any, layer: int, dropout: float) -> Tensor: ...
+
+    @abstractmethod
+    def attend_cross(
+        self, queries: Tensor, memory: Tensor | None, layout: Any, layer: int, dropout: float
+    ) -> Tensor: ...
+
+
+class Attention(Attending):
+    """A strategy that also plans a batch's layout from its tokens, and may keep a cache."""
 
     def cache(self, rows: int) -> Cache:
         raise NotImplementedError("This strategy keeps no cache.")
@@ -24,23 +35,15 @@ class Attention(ABC):
     def plan(self, tokens: Tokens, heads: Heads, cache: Any) -> Any: ...
 
     @abstractmethod
-    def attend(self, qkv: Tensor, layout: Any, layer: int, dropout: float) -> Tensor: ...
-
-    @abstractmethod
     def plan_cross(
         self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: Any
     ) -> Any: ...
-
-    @abstractmethod
-    def attend_cross(
-        self, queries: Tensor, memory: Tensor | None, layout: Any, layer: int, dropout: float
-    ) -> Tensor: ...
 
 
 class Plan(NamedTuple):
     """A batch's layout, with the strategy that made it and can read it."""
 
-    strategy: Attention
+    strategy: Attending
     layout: Any
 
 

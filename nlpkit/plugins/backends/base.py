@@ -3,7 +3,7 @@
 import math
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from nlpkit.core.arrays import Arrays
-from nlpkit.core.backend import Backend, Cache, Heads, Tensor
+from nlpkit.core.backend import Backend, Cache, Heads, Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.tokens import Array, Tokens
@@ -20,8 +20,12 @@ from nlpkit.plugins.backends.arrays import DeviceArrays, HostArrays
 from nlpkit.plugins.backends.attention import Attention, Plan
 from nlpkit.plugins.backends.cached import CachedAttention
 from nlpkit.plugins.backends.host import cpu_flags, has_bf16, reuse_freed_memory
+from nlpkit.plugins.backends.optimizer import ClippedAdamW
+from nlpkit.plugins.backends.padded import PaddedAttention
+from nlpkit.plugins.backends.precision import MixedPrecision
 
 if TYPE_CHECKING:
+    from nlpkit.plugins.backends.gpu.attention import Spans
     from nlpkit.plugins.backends.kernels.operations import CpuKernels
 
 _DROPOUT_OFFSETS = 1 << 20
@@ -79,8 +83,8 @@ class FrameworkBackend(Backend):
         self._prepared: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self.weights_version = 0
         """It changes whenever the prepared weights are dropped."""
-        self._cached: list[tuple[Tensor, int, Callable[[], Tensor]]] = []
-        """Results of `cache_gradient` that await their gradients, with how each was made."""
+        self._deferred: list[tuple[Tensor, Callable[[Tensor], None], object]] = []
+        """The arguments of `deferring_backward` whose gradients are still to come."""
         self._attention = self._choose_attention()
         self._wants_kernels = self._prefers_kernels()
         if self.precision == "int8" and not self._kernels:
@@ -101,15 +105,49 @@ class FrameworkBackend(Backend):
     def _seed_gpu(self, seed: int) -> None: ...
 
     @abstractmethod
-    def _cast(self, x: Tensor, dtype: Any) -> Tensor: ...
+    def cast(self, x: Tensor, dtype: Any) -> Tensor: ...
 
     @abstractmethod
     def _checkpoint(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """`function(x)`, whose activations are computed again in the backward pass."""
 
-    @abstractmethod
     def _choose_attention(self) -> Attention:
-        """The strategy for this device and these settings, for when the kernels don't run."""
+        """The strategy for this device, for when the kernels don't run."""
+        return PaddedAttention(self)
+
+    @abstractmethod
+    def leaf(self, x: Tensor) -> Tensor:
+        """A tensor on the same memory, which has no history and collects a gradient."""
+
+    @abstractmethod
+    def drop_gradients(self, leaves: Iterable[Tensor]) -> None: ...
+
+    @abstractmethod
+    def copy_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """Overwrite each target, in its own type, with no gradient."""
+
+    @abstractmethod
+    def add_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        """Add to each float32 target, in place."""
+
+    @abstractmethod
+    def float32_copies(self, tensors: list[Tensor]) -> list[Tensor]: ...
+
+    @abstractmethod
+    def has_flash_attention(self, head_width: int) -> bool:
+        """Whether this GPU can now run `flash_attention`, in this precision."""
+
+    @abstractmethod
+    def flash_attention(
+        self,
+        parts: list[Tensor],
+        queries: "Spans",
+        keys: "Spans",
+        scale: float,
+        dropout: float,
+        is_causal: bool,
+    ) -> Tensor:
+        """Attention with no mask. The queries, keys and values are [tokens, heads, head width]."""
 
     @abstractmethod
     def record(self, function: Callable[[], None], pool: Any = None) -> Callable[[], None]:
@@ -135,6 +173,10 @@ class FrameworkBackend(Backend):
     @cached_property
     def arrays(self) -> Arrays:
         return self.device_arrays(self) if self.device == "gpu" else HostArrays(self)
+
+    @cached_property
+    def mixed(self) -> MixedPrecision:
+        return MixedPrecision(self, self._dtype)
 
     def host_empty(self, rows: int, columns: int) -> Tensor:
         return self.framework.empty([rows, columns], dtype=self.framework.float32)
@@ -174,10 +216,28 @@ class FrameworkBackend(Backend):
         paths += ["compiled kernels, to predict"] * bool(self._kernels)
         return super().describe() | {"fast_paths": paths, "version": self.framework.__version__}
 
-    def sum_across_processes(self, tensors: Sequence[Tensor]) -> None:
+    def sum_across_processes(self, x: Tensor) -> None:
         with _reporting_lost_processes():
-            for tensor in tensors:
-                self.framework.distributed.all_reduce(tensor)
+            self.framework.distributed.all_reduce(x)
+
+    def interleave(self, x: Tensor, count: int) -> Tensor:
+        # Each process fills its own rows of a table of zeros, so the sum is the whole table.
+        rows, width = -(-count // self.world), x.shape[1]
+        own = self.concat([x, x.new_zeros([1, width])], 0)[:rows].reshape([rows, 1, width])
+        before, after = (
+            x.new_zeros([rows, n, width]) for n in (self.rank, self.world - self.rank - 1)
+        )
+        self.sum_across_processes(table := self.concat([before, own.detach(), after], 1))
+        table = self.concat([table[:, : self.rank], own, table[:, self.rank + 1 :]], 1)
+        return table.reshape([-1, width])[:count]
+
+    def update(
+        self, optimizer: Optimizer, lr: float, tallies: Sequence[Tensor | float]
+    ) -> Callable[[], list[float]]:
+        if not isinstance(optimizer, ClippedAdamW):
+            return super().update(optimizer, lr, tallies)
+        outcome = optimizer.start_step(lr, tallies)
+        return lambda: outcome()[1:]
 
     def exchange(self, value: Any) -> list[Any]:
         if self.world == 1:
@@ -188,15 +248,10 @@ class FrameworkBackend(Backend):
         return values[-self.world :]  # torch fills the list, and Paddle appends to it
 
     def float32(self, x: Tensor) -> Tensor:
-        return self._cast(x, self.framework.float32)
+        return self.cast(x, self.framework.float32)
 
     def lower(self, x: Tensor) -> Tensor:
-        return self._cast(x, self.framework.float32 if self._active_kernels() else self._dtype)
-
-    def _lower_weight(self, weight: Tensor) -> Tensor:
-        if self._rng is not None or weight.dtype == self._dtype:
-            return self._cast(weight, self._dtype)
-        return self.prepared("lowered", self.lower, weight)
+        return self.cast(x, self.framework.float32 if self._active_kernels() else self._dtype)
 
     def prepared(self, form: str, prepare: Callable[..., Any], *parts: Any) -> Any:
         """`prepare(*parts)`, kept until the optimizer's next step changes the weights.
@@ -222,7 +277,11 @@ class FrameworkBackend(Backend):
             with self._dropout_from(seed), self.framework.set_grad_enabled(True):
                 yield
         finally:
-            self._cached.clear()
+            self._deferred.clear()
+
+    @property
+    def is_training(self) -> bool:
+        return self._rng is not None
 
     @contextmanager
     def _dropout_from(self, seed: int, reseeds_gpu: bool = True) -> Iterator[None]:
@@ -238,18 +297,35 @@ class FrameworkBackend(Backend):
         if (seed := self.draw_seed()) is None:
             return encode(batch)
         # Gradients stay on, or the CPU kernels would take over, and they apply no dropout.
+        earlier = len(self._deferred)
         with self._dropout_from(seed):
-            result = self.parameter(self.numpy(encode(batch)))
-        self._cached.append((result, seed, partial(encode, batch)))
-        return result
+            result = self.float32(encode(batch))
+        del self._deferred[earlier:]
+
+        def encode_again(gradient: Tensor) -> None:
+            with self._dropout_from(seed):
+                (self.float32(encode(batch)) * gradient).sum().backward()
+
+        return self.deferring_backward(result, encode_again)
+
+    def deferring_backward(
+        self, x: Tensor, pass_back: Callable[[Tensor], None], owner: object = None
+    ) -> Tensor:
+        """`x`, cut from its history. `backward` gives its gradient to `pass_back`."""
+        self._deferred.append((leaf := self.leaf(x), pass_back, owner))
+        return leaf
+
+    def awaits_backward(self, owner: object) -> bool:
+        return any(own is owner for *_, own in self._deferred)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
-        while self._cached:
-            result, seed, encode = self._cached.pop()
-            if result.grad is not None:
-                with self._dropout_from(seed):
-                    (self.float32(encode()) * result.grad.detach()).sum().backward()
+        self.mixed.collect()
+        while self._deferred:
+            leaf, pass_back, _ = self._deferred.pop()
+            if leaf.grad is not None:
+                pass_back(leaf.grad.detach())
+                self.mixed.collect()
 
     def draw_seed(self) -> int | None:
         return None if self._rng is None else int(self._rng.integers(2**31))
@@ -268,7 +344,7 @@ class FrameworkBackend(Backend):
         pool = self._dropout_pools.get((rate, x.dtype))
         if pool is None or pool.shape[0] < size + _DROPOUT_OFFSETS:
             draws = np.random.default_rng(0).random(size * 5 // 4 + _DROPOUT_OFFSETS, np.float32)
-            pool = self._cast(self.tensor((draws >= rate) / np.float32(1 - rate)), x.dtype)
+            pool = self.cast(self.tensor((draws >= rate) / np.float32(1 - rate)), x.dtype)
             self._dropout_pools[rate, x.dtype] = pool
         offset = int(self._rng.integers(_DROPOUT_OFFSETS))
         return x * pool[offset : offset + size].reshape(x.shape)

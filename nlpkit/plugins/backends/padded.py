@@ -1,6 +1,5 @@
 """Attention on a framework's own operations, which need rows of equal length."""
 
-from abc import abstractmethod
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -40,21 +39,28 @@ class Group:
 
 
 class PaddedAttention(Attention):
-    """Pads rows of similar length together. A subclass moves the tokens, in its framework's way."""
+    """Pads rows of similar length together. On a GPU, only a plugin's own backbone needs this."""
 
     def __init__(self, ops: "FrameworkBackend") -> None:
         self._ops = ops
 
-    @abstractmethod
     def _padding(self, padded: Array, packed: Array, heads: int, parts: int) -> Padding:
         """`padded` is the token in each [row, column] cell, and `packed` each token's cell."""
+        shape, xp = (padded.shape[0], heads, padded.shape[1]), self._ops.arrays
+        if np.array_equal(packed, np.arange(padded.size)):
+            return Padding(len(packed), shape, None, None)
+        return Padding(len(packed), shape, *map(xp.tensor, xp.upload(padded.ravel(), packed)))
 
-    @abstractmethod
     def _split_heads(self, x: Tensor, padding: Padding, parts: int) -> list[Tensor]:
         """[tokens, parts * width] → `parts` of [rows, heads, longest, head width]."""
+        rows, heads, longest = padding.shape
+        x = x if padding.pad is None else self._ops.take(x, padding.pad)
+        x = x.reshape([rows, longest, parts, heads, -1])
+        return [part.permute(0, 2, 1, 3) for part in x.unbind(2)]
 
-    @abstractmethod
-    def _merge_heads(self, x: Tensor, padding: Padding) -> Tensor: ...
+    def _merge_heads(self, x: Tensor, padding: Padding) -> Tensor:
+        x = x.permute(0, 2, 1, 3).reshape([x.shape[0] * x.shape[2], -1])
+        return x if padding.unpad is None else self._ops.take(x, padding.unpad)
 
     def plan(self, tokens: Tokens, heads: Heads, cache: None) -> Any:
         bounds = _group_bounds(tokens.lengths.tolist(), _CELLS_WORTH_A_GROUP[self._ops.device])

@@ -1,9 +1,9 @@
 """What the tasks that read a text's states share: framing, batching and linear heads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -14,6 +14,15 @@ from nlpkit.core.task import Row, Task, TaskState
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.tasks.inputs import batches, warn_if_unreadable
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+Results: TypeAlias = Sequence[Array] | Array
+PerBatch: TypeAlias = Callable[[list["Framed"]], Results | Callable[[], Results]]
+"""Gives one result for each of a batch's inputs, or a function that collects them."""
+
+# A device works on this many inputs while the host tokenizes as many more.
+_OVERLAPPED_INPUTS = 2048
 # Beyond this a batch's activations leave the CPU's caches, and memory grows for nothing.
 _MOST_TOKENS = {"cpu": 768, "gpu": 65536}
 # Normalising can lengthen a text, so a byte may make more than one token.
@@ -119,21 +128,41 @@ class EncodingTask(Task):
         return self.backbone.forward(tokens, wanted=wanted)
 
     def compute(
-        self,
-        inputs: Sequence[Framed],
-        batch_size: int,
-        per_batch: Callable[[list[Framed]], Sequence[Array] | Array],
+        self, inputs: Sequence[Framed], batch_size: int, per_batch: PerBatch
     ) -> list[Array]:
         """One result per input, computed once per distinct input, in batches of like length."""
+        return self.start_computing(inputs, batch_size, per_batch)()
+
+    def start_computing(
+        self, inputs: Sequence[Framed], batch_size: int, per_batch: PerBatch
+    ) -> Callable[[], list[Array]]:
+        """Queue `compute`'s batches. If `per_batch` ends in `read_later`, this doesn't wait."""
         if any(framed.cut for framed in inputs):
             self.warn_once(f"Texts longer than {self.max_length} tokens are read only that far.")
         warn_if_unreadable(self, [framed.ids for framed in inputs])
-        results: dict[Framed, Array] = {}
         pending = sorted(dict.fromkeys(inputs), key=lambda framed: -len(framed.ids))
         most = _MOST_TOKENS[self.backend.device]
-        for batch in batches(pending, lambda framed: len(framed.ids), batch_size, most):
-            results.update(zip(batch, per_batch(batch), strict=True))
-        return [results[framed] for framed in inputs]
+        groups = batches(pending, lambda framed: len(framed.ids), batch_size, most)
+        started = [(batch, per_batch(batch)) for batch in groups]
+
+        def collect() -> list[Array]:
+            results: dict[Framed, Array] = {}
+            for batch, found in started:
+                results.update(zip(batch, found() if callable(found) else found, strict=True))
+            return [results[framed] for framed in inputs]
+
+        return collect
+
+    def overlapped(
+        self, inputs: Sequence[T], start: Callable[[Sequence[T]], Callable[[], R]]
+    ) -> Iterator[R]:
+        """Split the inputs into parts, and `start` each before collecting the last one's result."""
+        size = _OVERLAPPED_INPUTS if self.backend.arrays.on_device else len(inputs)
+        collect = start(inputs[:size])
+        for first in range(size, len(inputs), size or 1):
+            earlier, collect = collect, start(inputs[first : first + size])
+            yield earlier()
+        yield collect()
 
     def add_linear(self, name: str, outputs: int, inputs: int) -> None:
         rng = np.random.default_rng(len(self.parameters))

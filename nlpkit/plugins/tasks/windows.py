@@ -10,8 +10,8 @@ from pydantic import Field
 from nlpkit.core.backend import Tensor
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Row
-from nlpkit.core.tokens import Array
-from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask, Framed
+from nlpkit.core.tokens import Array, grid
+from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask, Framed, PerBatch
 
 Windows: TypeAlias = tuple[Framed, ...]
 """One input. Its windows are of nearly equal length, so their plain mean weighs tokens alike."""
@@ -55,15 +55,20 @@ class WindowedTask(EncodingTask):
     def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
         return super().characters_read(inputs) if self.cuts else [None] * len(inputs)
 
-    def compute_means(
-        self, inputs: Sequence[Windows], batch_size: int, per_batch: Callable[[list[Framed]], Array]
-    ) -> list[Array]:
-        """As `compute`, with the mean of each input's windows."""
-        results = self.compute(list(chain.from_iterable(inputs)), batch_size, per_batch)
-        return [
-            results[start] if stop == start + 1 else np.mean(results[start:stop], axis=0)
-            for start, stop in _spans(inputs)
-        ]
+    def start_means(
+        self, inputs: Sequence[Windows], batch_size: int, per_batch: PerBatch
+    ) -> Callable[[], list[Array]]:
+        """As `start_computing`, with the mean of each input's windows."""
+        collect = self.start_computing(list(chain.from_iterable(inputs)), batch_size, per_batch)
+
+        def means() -> list[Array]:
+            results = collect()
+            return [
+                results[start] if stop == start + 1 else np.mean(results[start:stop], axis=0)
+                for start, stop in pairwise(np.cumsum([0, *map(len, inputs)]).tolist())
+            ]
+
+        return means
 
     def mean_vectors(
         self, inputs: Sequence[Windows], encode: Callable[[list[Framed]], Tensor]
@@ -73,6 +78,8 @@ class WindowedTask(EncodingTask):
         No more windows are in memory at once than there are inputs in one of the `passes`.
         """
         ops, windows = self.backend, list(chain.from_iterable(inputs))
+        if ops.arrays.on_device and self.passes == 1 and len(windows) == len(inputs):
+            return encode(windows)  # A device packs a batch equally well in any order.
         by_length = np.argsort([len(window.ids) for window in windows], kind="stable")
         ordered, size = [windows[n] for n in by_length], -(-len(inputs) // self.passes)
         # The last part, which is the largest, keeps its activations and is encoded only once.
@@ -84,11 +91,11 @@ class WindowedTask(EncodingTask):
         places = np.argsort(by_length)
         if len(windows) == len(inputs):
             return ops.take(vectors, places)
-        means = [
-            ops.sum(ops.take(vectors, places[None, start:stop]), axis=1) / (stop - start)
-            for start, stop in _spans(inputs)
-        ]
-        return ops.concat(means, axis=0)
+        counts = np.array([len(own) for own in inputs])
+        index, real = grid(np.cumsum(counts) - counts, counts)
+        shares = (real / counts[:, None]).astype(np.float32)[:, :, None]
+        index, shares = ops.arrays.upload(places[index], shares)
+        return ops.sum(ops.take(vectors, index) * ops.arrays.tensor(shares), axis=1)
 
 
 def count_tokens(windows: Windows) -> int:
@@ -110,7 +117,3 @@ def pair_windows(
     short = split_evenly(first, room // 2)
     long = split_evenly(second, room - max(map(len, short)), least=len(short))
     return [(short[n * len(short) // len(long)], part) for n, part in enumerate(long)]
-
-
-def _spans(inputs: Sequence[Windows]) -> list[tuple[int, int]]:
-    return list(pairwise(np.cumsum([0, *map(len, inputs)]).tolist()))

@@ -136,22 +136,6 @@ def test_mixed_precision_follows_fp32(backend_name, device, precision, tiny_bert
         assert before != mixed.predict(inputs, 4) == [target for _, target in ROWS]
 
 
-def take_the_gpus_paths(backend, **settings):
-    """The backend's tensors stay where they are."""
-    backend.device, backend.settings = "gpu", backend.settings.model_copy(update=settings)
-    backend._attention = backend._choose_attention()
-
-
-def test_torch_gpu_attention_agrees_when_run_on_the_cpu(tiny_bert):
-    backend = make_backend("torch", kernels=False)
-    task = make_task("ernie-gen", tiny_bert, backend)
-    with backend.inference():
-        plain = task.loss(task.encode(ROWS))
-        take_the_gpus_paths(backend)
-        fused = task.loss(task.encode(ROWS))
-    assert fused.item() == pytest.approx(plain.item(), rel=1e-5)
-
-
 def test_the_schedule_warms_up_and_decays():
     recipe = TrainingSettings(tokenizer="lossless", lr=1.0, warmup=0.2)
     rates = [learning_rate(step, 10, recipe) for step in range(1, 11)]

@@ -20,9 +20,14 @@ def first_step(task, rows, accumulate=1):
     """The loss, and the gradients that the optimizer is about to apply."""
     recipe = TrainingSettings(batch_size=len(rows), accumulate=accumulate)
     trainer, gradients = Trainer(task, task.encode(rows), recipe), {}
-    trainer.optimizer.step = lambda lr: gradients.update(
-        {name: task.backend.numpy(value.grad) for name, value in named_parameters(task).items()}
-    )
+    ops, parameters, start_step = task.backend, named_parameters(task), trainer.optimizer.start_step
+
+    def noting(*arguments):
+        found = ops.mixed.gradients(list(parameters.values())).values()
+        gradients.update(zip(parameters, map(ops.numpy, found), strict=True))
+        return start_step(*arguments)
+
+    trainer.optimizer.start_step = noting
     return trainer.take_step(1).loss, gradients
 
 

@@ -1,4 +1,4 @@
-"""The attention strategy on Paddle."""
+"""The attention strategy on Paddle's CPU build."""
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class PaddleAttention(PaddedAttention):
 
     def _mask(self, sees: Array, heads: Heads, queries: int) -> Tensor | None:
         mask = super()._mask(sees, heads, queries)
-        if mask is None or self._ops.device != "cpu":
+        if mask is None:
             return mask
-        # On a CPU, broadcasting in each layer costs more than the attention's matmuls.
+        # Broadcasting in each layer costs more than the attention's matmuls.
         return mask.expand([len(sees), heads.count, queries, sees.shape[2]])

@@ -1,7 +1,9 @@
 """The paddle backend."""
 
 import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,39 +15,15 @@ from nlpkit.core.tokens import Array
 from nlpkit.helpers.cores import thread_count
 from nlpkit.plugins.backends.attention import Attention
 from nlpkit.plugins.backends.base import MOST_PINNED_BYTES, FrameworkBackend
+from nlpkit.plugins.backends.gpu.attention import Spans
 from nlpkit.plugins.backends.host import cpu_flags
-from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 from nlpkit.plugins.backends.paddle import cpu
 from nlpkit.plugins.backends.paddle.arrays import PaddleArrays
 from nlpkit.plugins.backends.paddle.attention import PaddleAttention
 from nlpkit.plugins.backends.paddle.importing import SELECTED_CARD, paddle
+from nlpkit.plugins.backends.paddle.training import PaddleAdamW
 
 functional = paddle.nn.functional
-
-
-class PaddleAdamW(ClippedAdamW):
-    """Calls Paddle's fused kernel directly, because Paddle's optimizer hides its moments."""
-
-    def clear(self) -> None:
-        for parameter in self._parameters:
-            parameter.clear_gradient(False)
-
-    def _norm(self, gradients: list[Tensor]) -> float:
-        flat = [gradient.reshape([-1]) for gradient in gradients]
-        return float(paddle.add_n([paddle.matmul(g, g) for g in flat]).sqrt())
-
-    def _update(self, gradients: dict[int, Tensor], lr: float, gradient_factor: float) -> None:
-        rate = paddle.full([1], lr, "float32")
-        with paddle.no_grad():
-            for n, gradient in gradients.items():
-                if gradient_factor != 1:
-                    gradient.scale_(gradient_factor)
-                powers = (paddle.full([1], beta ** self._counts[n], "float32") for beta in BETAS)
-                moments = self._means[n], self._squares[n], None, *powers
-                paddle._C_ops.adamw_(
-                    *(self._parameters[n], gradient, rate, *moments, None, None, *BETAS, EPSILON),
-                    *(1.0, self._decays[n], True, False, 1000, False, False, False),
-                )
 
 
 class _Memory:
@@ -88,6 +66,8 @@ class PaddleBackend(FrameworkBackend):
         if self.device == "cpu":
             described["fast_paths"] += ["gradients by matrix products"]
             described["fast_paths"] += ["MKL's AMD path"] * ("MKL_DEBUG_CPU_TYPE" in os.environ)
+        else:
+            described["fast_paths"] += ["fused attention", "no waits in a step"]
         count = paddle.device.cuda.device_count() if self._has_gpu() else 0
         return described | {
             "gpus": [paddle.device.cuda.get_device_name(n) for n in range(count)],
@@ -95,7 +75,57 @@ class PaddleBackend(FrameworkBackend):
         }
 
     def _choose_attention(self) -> Attention:
-        return PaddleAttention(self)
+        return PaddleAttention(self) if self.device == "cpu" else super()._choose_attention()
+
+    @property
+    def _may_record_dropout(self) -> bool:
+        """Paddle's replay draws afresh for `dropout`, but not for its fused attention's."""
+        return bool(self.is_training and self.settings.replay)
+
+    def dot_product(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        # The fused kernels give a mask no gradient, and a position bias needs one.
+        trains_mask = mask is not None and not mask.stop_gradient
+        if self.device == "cpu" or trains_mask or (dropout and self._may_record_dropout):
+            return super().dot_product(queries, keys, values, mask, scale, dropout)
+        # Given a scale, Paddle doesn't use its flash kernel.
+        if abs((factor := scale * queries.shape[3] ** 0.5) - 1) > 1e-6:
+            queries = queries * factor
+        if mask is not None and mask.shape[2] != queries.shape[2]:
+            mask = mask.expand([-1, -1, queries.shape[2], -1])
+        parts = (x.transpose([0, 2, 1, 3]) for x in (queries, keys, values))
+        attended = functional.scaled_dot_product_attention(*parts, mask, dropout)
+        return attended.transpose([0, 2, 1, 3])
+
+    @cached_property
+    def _gpu_has_flash(self) -> bool:
+        is_built = sys.platform == "linux" and not paddle.is_compiled_with_rocm()
+        return is_built and 8 <= paddle.device.cuda.get_device_capability()[0] <= 12
+
+    def has_flash_attention(self, head_width: int) -> bool:
+        fits = self._dtype != paddle.float32 and head_width % 8 == 0 and head_width <= 128
+        return fits and not self._may_record_dropout and self._gpu_has_flash
+
+    def flash_attention(
+        self,
+        parts: list[Tensor],
+        queries: Spans,
+        keys: Spans,
+        scale: float,
+        dropout: float,
+        is_causal: bool,
+    ) -> Tensor:
+        from paddle.nn.functional.flash_attention import flash_attn_unpadded
+
+        spans = queries.bounds, keys.bounds, queries.longest, keys.longest
+        return flash_attn_unpadded(*parts, *spans, scale, dropout, is_causal)[0]
 
     def openmp(self) -> tuple[str, Callable[[], int]]:
         threads = thread_count()
@@ -113,8 +143,32 @@ class PaddleBackend(FrameworkBackend):
     def _seed_gpu(self, seed: int) -> None:
         paddle.seed(seed)
 
-    def _cast(self, x: Tensor, dtype: Any) -> Tensor:
+    def cast(self, x: Tensor, dtype: Any) -> Tensor:
         return x if x.dtype == dtype else x.astype(dtype)
+
+    def leaf(self, x: Tensor) -> Tensor:
+        leaf = x.detach()
+        leaf.stop_gradient = False
+        return leaf
+
+    def drop_gradients(self, leaves: Iterable[Tensor]) -> None:
+        for leaf in leaves:
+            if not leaf.stop_gradient:
+                leaf.clear_gradient(False)
+
+    def copy_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        with paddle.no_grad():
+            for target, source in zip(targets, sources, strict=True):
+                paddle.assign(self.cast(source, target.dtype), target)
+
+    def add_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        with paddle.no_grad():
+            for target, source in zip(targets, sources, strict=True):
+                target.add_(self.float32(source))
+
+    def float32_copies(self, tensors: list[Tensor]) -> list[Tensor]:
+        with paddle.no_grad():
+            return [x.clone() if x.dtype == paddle.float32 else self.float32(x) for x in tensors]
 
     def _checkpoint(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         on_gpu = self.device == "gpu"
@@ -191,11 +245,16 @@ class PaddleBackend(FrameworkBackend):
         return PaddleAdamW(self, groups, clip)
 
     def take(self, table: Tensor, rows: Array | Tensor) -> Tensor:
-        return functional.embedding(self._indices(rows), table)
+        rows = self._indices(rows)
+        if self.device == "cpu":  # where a gather's gradient is far slower
+            return functional.embedding(rows, table)
+        if rows.ndim == 1:
+            return paddle.index_select(table, rows)
+        return paddle.index_select(table, rows.reshape([-1])).reshape([*rows.shape, table.shape[1]])
 
     def put(self, table: Tensor, rows: Array | Tensor, values: Tensor, add: bool = False) -> Tensor:
         if add:
-            return paddle.scatter_nd_add(table, self.tensor(rows[:, None]), values)
+            return paddle.scatter_nd_add(table, self._indices(rows[:, None]), values)
         return paddle.scatter_(table, self._indices(rows), values)
 
     def linear(
@@ -206,10 +265,11 @@ class PaddleBackend(FrameworkBackend):
         activate = self._activations[activation]
         if bias is not None and self._trains_on_cpu:
             return activate(cpu.Linear.apply(x, weight, bias))
-        y = self.matmul(x, self._lower_weight(weight), transpose_b=True)
+        y = self.matmul(x, self.mixed.lowered(weight), transpose_b=True)
         if bias is not None:
-            # Paddle adds like shapes far faster than it broadcasts.
-            y = y + self._lower_weight(bias).expand(y.shape)
+            # On a CPU, Paddle adds like shapes far faster than it broadcasts.
+            bias = self.mixed.lowered(bias)
+            y = y + (bias.expand(y.shape) if self.device == "cpu" else bias)
         return activate(y)
 
     def add_linear(
@@ -217,7 +277,8 @@ class PaddleBackend(FrameworkBackend):
     ) -> Tensor:
         if kernels := self._active_kernels():
             return kernels.linear(x, weight, bias, residual=residual)
-        return super().add_linear(residual, x, weight, bias, dropout)
+        y = self.dropout(self.linear(x, weight, bias), dropout)
+        return residual + self.cast(y, residual.dtype)
 
     @property
     def _trains_on_cpu(self) -> bool:
@@ -230,6 +291,11 @@ class PaddleBackend(FrameworkBackend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         if kernels := self._active_kernels():
             return kernels.layer_norm(x, weight, bias, eps)
+        if self.device == "gpu":
+            if bias is not None:  # Low-precision states may have float32 weights.
+                return functional.layer_norm(x, weight.shape, weight, bias, eps)
+            x = self.float32(x)
+            return x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt() * weight
         x = self.float32(x)
         if bias is None:
             # A product with ones is Paddle's quick way to average on a CPU.
@@ -245,13 +311,15 @@ class PaddleBackend(FrameworkBackend):
     def log_softmax(self, x: Tensor) -> Tensor:
         if kernels := self._active_kernels():
             return kernels.log_softmax(x)
-        # Paddle's log_softmax takes time quadratic in the row's length on the CPU.
         x = self.float32(x)
+        if self.device == "gpu":
+            return functional.log_softmax(x)
+        # Paddle's log_softmax takes time quadratic in the row's length on the CPU.
         shifted = x - x.max(-1, keepdim=True).detach()
         return shifted - shifted.exp().sum(-1, keepdim=True).log()
 
     def cross_entropy(self, logits: Tensor, labels: Array) -> Tensor:
-        logits, targets = self.float32(logits), self.tensor(labels)
+        logits, targets = self.float32(logits), self._indices(labels)
         return functional.cross_entropy(logits, targets, reduction="none").reshape([-1])
 
 

@@ -4,7 +4,7 @@ import atexit
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,10 @@ from torch.nn import functional
 from nlpkit.core.backend import Optimizer, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
-from nlpkit.plugins.backends.attention import Attention
 from nlpkit.plugins.backends.base import MOST_PINNED_BYTES, FrameworkBackend
+from nlpkit.plugins.backends.gpu.attention import Spans
 from nlpkit.plugins.backends.host import cpu_flags, has_bf16, keep_few_kernels
 from nlpkit.plugins.backends.torch.arrays import TorchArrays
-from nlpkit.plugins.backends.torch.attention import TorchAttention
 from nlpkit.plugins.backends.torch.training import CrossEntropy, TorchAdamW
 
 logger = logging.getLogger(__name__)
@@ -50,14 +49,13 @@ class TorchBackend(FrameworkBackend):
 
     def describe(self) -> dict[str, Any]:
         described = super().describe()
-        described["fast_paths"] += ["fused attention"] * (self.device == "gpu")
+        described["fast_paths"] += ["fused attention", "no waits in a step"] * (
+            self.device == "gpu"
+        )
         return described | {
             "gpus": [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())],
             "threads": torch.get_num_threads(),
         }
-
-    def _choose_attention(self) -> Attention:
-        return TorchAttention(self)
 
     def dot_product(
         self,
@@ -70,8 +68,37 @@ class TorchBackend(FrameworkBackend):
     ) -> Tensor:
         if self.device == "cpu":  # where plain matmuls beat the fused kernel, most of all backward
             return super().dot_product(queries, keys, values, mask, scale, dropout)
-        fused = functional.scaled_dot_product_attention
-        return fused(queries, keys, values, mask, dropout, scale=scale)
+        # cuDNN's kernel plans again for each new shape, and batches' shapes vary.
+        had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            fused = functional.scaled_dot_product_attention
+            return fused(queries, keys, values, mask, dropout, scale=scale)
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(had_cudnn)
+
+    @cached_property
+    def _gpu_has_flash(self) -> bool:
+        is_built = torch.backends.cuda.is_flash_attention_available() and not torch.version.hip
+        return bool(is_built and 8 <= torch.cuda.get_device_capability(self._place)[0] <= 12)
+
+    def has_flash_attention(self, head_width: int) -> bool:
+        fits = self._dtype != torch.float32 and head_width % 8 == 0 and head_width <= 128
+        return fits and self._gpu_has_flash
+
+    def flash_attention(
+        self,
+        parts: list[Tensor],
+        queries: Spans,
+        keys: Spans,
+        scale: float,
+        dropout: float,
+        is_causal: bool,
+    ) -> Tensor:
+        # This is the kernel behind `varlen_attn`, which leaves out its dropout.
+        spans = queries.bounds, keys.bounds, queries.longest, keys.longest
+        attend = torch.ops.aten._flash_attention_forward
+        return attend(*parts, *spans, dropout, is_causal, False, scale=scale)[0]
 
     def _prefers_kernels(self) -> bool:
         """With AMX, torch's own bf16 products use instructions that nlpkit's kernels don't."""
@@ -94,8 +121,29 @@ class TorchBackend(FrameworkBackend):
     def _seed_gpu(self, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
-    def _cast(self, x: Tensor, dtype: Any) -> Tensor:
+    def cast(self, x: Tensor, dtype: Any) -> Tensor:
         return x if x.dtype == dtype else x.to(dtype)
+
+    def leaf(self, x: Tensor) -> Tensor:
+        return x.detach().requires_grad_()
+
+    def drop_gradients(self, leaves: Iterable[Tensor]) -> None:
+        for leaf in leaves:
+            leaf.grad = None
+
+    def copy_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
+
+    def add_all(self, targets: list[Tensor], sources: list[Tensor]) -> None:
+        if self.device == "gpu" and any(x.dtype != torch.float32 for x in sources):
+            sources = self.float32_copies(sources)  # With mixed types, each would be a launch.
+        torch._foreach_add_(targets, sources)
+
+    def float32_copies(self, tensors: list[Tensor]) -> list[Tensor]:
+        copies = [x.new_empty(x.shape, dtype=torch.float32) for x in tensors]
+        self.copy_all(copies, tensors)
+        return copies
 
     def _checkpoint(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         from torch.utils.checkpoint import checkpoint  # slow to import
@@ -196,8 +244,8 @@ class TorchBackend(FrameworkBackend):
     ) -> Tensor:
         if kernels := self._active_kernels():
             return kernels.linear(x, weight, bias, activation)
-        bias = None if bias is None else self._lower_weight(bias)
-        y = functional.linear(self._cast(x, self._dtype), self._lower_weight(weight), bias)
+        bias = None if bias is None else self.mixed.lowered(bias)
+        y = functional.linear(self.cast(x, self._dtype), self.mixed.lowered(weight), bias)
         return self._activations[activation](y)
 
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
@@ -208,24 +256,23 @@ class TorchBackend(FrameworkBackend):
         self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, dropout: float
     ) -> Tensor:
         if torch.is_grad_enabled():
-            return super().add_linear(residual, x, weight, bias, dropout)
+            return residual + self.dropout(self.linear(x, weight, bias), dropout)
         if self._kernels:
             return self._kernels.linear(x, weight, bias, residual=residual)
         y = self.linear(x, weight, bias)
-        return y.to(torch.promote_types(y.dtype, residual.dtype)).add_(residual)
+        return y.add_(residual) if y.dtype == residual.dtype else residual + y
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         if kernels := self._active_kernels():
             return kernels.layer_norm(x, weight, bias, eps)
         if bias is None:
             return functional.rms_norm(x.float(), weight.shape, weight, eps)
-        # To predict on a CPU, the hidden states stay in bf16. torch still sums them in float32.
-        stays_low = (
-            self.device == "cpu" and self.precision == "bf16" and not torch.is_grad_enabled()
-        )
-        return functional.layer_norm(
-            self.lower(x) if stays_low else x.float(), weight.shape, weight, bias, eps
-        )
+        # Whatever the states' type, torch sums them in float32.
+        if self.device == "cpu" and self.precision == "bf16" and not torch.is_grad_enabled():
+            x = self.lower(x)
+        elif self.device == "gpu" and x.dtype == self._dtype:  # CUDA takes one type for all three.
+            weight, bias = self.mixed.lowered(weight), self.mixed.lowered(bias)
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
     def softmax(self, x: Tensor) -> Tensor:
         return x.softmax(-1)
@@ -239,5 +286,5 @@ class TorchBackend(FrameworkBackend):
         return self.label_and_uniform_losses(logits, labels)[0]
 
     def label_and_uniform_losses(self, logits: Tensor, labels: Array) -> tuple[Tensor, Tensor]:
-        label, uniform = CrossEntropy.apply(logits, self.tensor(labels)[:, None])
+        label, uniform = CrossEntropy.apply(logits, self._indices(labels)[:, None])
         return label, uniform

@@ -2,45 +2,43 @@
 
 from typing import Any
 
-import numpy as np
 import torch
-from torch.optim.adamw import adamw
 
 from nlpkit.core.backend import Tensor
 from nlpkit.plugins.backends.optimizer import BETAS, EPSILON, ClippedAdamW
 
 
 class TorchAdamW(ClippedAdamW):
-    def clear(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._own_counts = self._counts.unbind()
 
-    def _norm(self, gradients: list[Tensor]) -> float:
-        flat = (gradient.reshape(-1) for gradient in gradients)
-        return float(torch.stack([torch.dot(part, part) for part in flat]).sum().sqrt())
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        if self._backend.device == "gpu":
+            return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        flat = (gradient.reshape(-1) for gradient in gradients)  # A CPU's norm is far slower.
+        return torch.stack([torch.dot(part, part) for part in flat]).sum().sqrt()
 
-    def _update(self, gradients: dict[int, Tensor], lr: float, gradient_factor: float) -> None:
-        ops = self._backend
-        counts = ops.tensor(self._counts.astype(np.float32) - 1)
-        for decay in set(self._decays):
+    def _update(
+        self, gradients: dict[int, Tensor], lr: float, divisor: Tensor, applies: Tensor, exact: bool
+    ) -> None:
+        skips, columns = 1 - applies, (self._parameters, gradients, self._means, self._squares)
+        for decay in {self._decays[n] for n in gradients}:
             chosen = [n for n in gradients if self._decays[n] == decay]
             with torch.no_grad():
-                adamw(
-                    *(
-                        [tensors[n] for n in chosen]
-                        for tensors in (self._parameters, gradients, self._means, self._squares)
-                    ),
+                torch._fused_adamw_(
+                    *([tensors[n] for n in chosen] for tensors in columns),
                     max_exp_avg_sqs=[],
-                    state_steps=[counts[n] for n in chosen],
-                    fused=True,
-                    grad_scale=ops.tensor(np.array([1 / gradient_factor], np.float32))[0],
-                    amsgrad=False,
+                    state_steps=[self._own_counts[n] for n in chosen],
+                    lr=lr,
                     beta1=BETAS[0],
                     beta2=BETAS[1],
-                    lr=lr,
                     weight_decay=decay,
                     eps=EPSILON,
+                    amsgrad=False,
                     maximize=False,
+                    grad_scale=divisor,
+                    found_inf=skips,
                 )
 
 

@@ -1,7 +1,8 @@
 """Label a text or a pair of texts, from one token's state in each of its windows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -108,12 +109,14 @@ class Classify(WindowedTask):
         return self.backend.sum(self.backend.cross_entropy(logits, np.array(labels)))
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        def logits(batch: list[Framed]) -> Array:
-            return self.backend.numpy(self.linear("classifier", self._pooled(batch)))
+        def logits(batch: list[Framed]) -> Callable[[], Array]:
+            return self.backend.read_later(self.linear("classifier", self._pooled(batch)))
 
         # The classifier is linear, so the mean of the logits is what training computes.
-        means = self.compute_means(self._windows(inputs), batch_size, logits)
-        return [self._output(row.astype(np.float64)) for row in means]
+        means = self.overlapped(
+            inputs, lambda rows: self.start_means(self._windows(rows), batch_size, logits)
+        )
+        return [self._output(row.astype(np.float64)) for row in chain.from_iterable(means)]
 
     def baseline(self, inputs: Sequence[Row]) -> list[Any] | None:
         return [self.facts["commonest"]] * len(inputs) if "commonest" in self.facts else None

@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, Field, field_validator
 
+from nlpkit.core.arrays import Values
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.settings import FromFile
@@ -18,7 +20,7 @@ from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask
 from nlpkit.plugins.tasks.pretraining.masking import Masker
 from nlpkit.plugins.tasks.pretraining.objectives import OBJECTIVES, Passage, Question
 from nlpkit.plugins.tasks.pretraining.passages import PassageSettings, PassageTask, passages
-from nlpkit.plugins.tasks.sentences.pooling import pool
+from nlpkit.plugins.tasks.sentences.pooling import apply_pooling, pooling_plan
 
 _HELD_OUT_EVERY = 10
 # Few passages have a connective, so those that do are mostly used for it. Masking comes with every
@@ -175,7 +177,7 @@ class ErniePretrain(PassageTask, EncodingTask):
         labels = {key: value for key, value in labels.items() if len(value[0])}
         return Asked(name, ids, np.array(segments), labels)
 
-    def _answers(self, examples: Sequence[Example]) -> Iterator[tuple[str, Tensor, Array, Array]]:
+    def _answers(self, examples: Sequence[Example]) -> Iterator[tuple[str, Tensor, Values, Values]]:
         """For each objective: its logits, its labels, and each label's share of its example."""
         batch: list[Asked] = [example.data for example in examples]
         tokens = Tokens.bidirectional([asked.ids for asked in batch])
@@ -184,23 +186,26 @@ class ErniePretrain(PassageTask, EncodingTask):
         tokens = replace(tokens, segments=segments, tasks=task_ids.repeat(tokens.lengths))
         states = self.backbone.forward(tokens)
         found = defaultdict(list)
-        # A backbone with few layers learns far sooner from mean states than from its start token.
-        means = pool(self.backend, states, tokens, ["mean"], skip=0)
         for row, asked in enumerate(batch):
             for name, (places, labels) in asked.labels.items():
                 start = row if name in _ON_THE_WHOLE else tokens.starts[row]
-                found[name].append((start + places, labels, np.full(len(labels), 1 / len(labels))))
-        for name, parts in found.items():
-            places, labels, shares = map(np.concatenate, zip(*parts, strict=True))
+                shares = np.full(len(labels), 1 / len(labels), np.float32)
+                found[name].append((start + places, labels, shares))
+        columns = [map(np.concatenate, zip(*parts, strict=True)) for parts in found.values()]
+        sent = iter(self.backend.arrays.upload(*pooling_plan(tokens, "mean", 0), *chain(*columns)))
+        # A backbone with few layers learns far sooner from mean states than from its start token.
+        means = apply_pooling(self.backend, states, *islice(sent, 2))
+        for name in found:
+            places, labels, shares = islice(sent, 3)
             own = self.backend.take(means if name in _ON_THE_WHOLE else states, places)
             logits = self.backbone.logits(own) if name == "masking" else self.linear(name, own)
-            yield name, logits, labels, shares.astype(np.float32)
+            yield name, logits, labels, shares
 
     def loss(self, examples: Sequence[Example]) -> Tensor:
         ops = self.backend
         nothing = ops.sum(next(iter(self.backbone.parameters.values())).reshape([-1])[:1]) * 0
         terms = [
-            ops.sum(ops.cross_entropy(logits, labels) * ops.tensor(shares))
+            ops.sum(ops.cross_entropy(logits, labels) * ops.arrays.tensor(shares))
             for _, logits, labels, shares in self._answers(examples)
         ]
         return sum(terms[1:], terms[0]) if terms else nothing
@@ -210,6 +215,7 @@ class ErniePretrain(PassageTask, EncodingTask):
         sums: dict[str, tuple[float, int]] = {}
         for name, logits, labels, shares in self._answers(examples):
             losses = ops.numpy(ops.cross_entropy(logits, labels))
+            labels, shares = map(ops.arrays.host, (labels, shares))
             right = ops.top_k(ops.float32(logits), 1)[1][:, 0] == labels
             total += float(losses @ shares)
             sums[f"{name}-loss"] = float(losses.sum()), len(labels)

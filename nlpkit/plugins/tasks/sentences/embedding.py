@@ -1,6 +1,6 @@
 """From texts to vectors: prompts, length limits, windows and pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -62,7 +62,10 @@ class Embedder(WindowedTask, EmbeddingTask):
         return Export(checkpoint, recipe_files(facts, self.backbone.width))
 
     def embed(self, texts: Sequence[str], batch_size: int, role: str | None = None) -> Array:
-        return self.vectors(self.text_windows(texts, role), batch_size)
+        def start(part: Sequence[str]) -> Callable[[], Array]:
+            return self.start_vectors(self.text_windows(part, role), batch_size)
+
+        return np.concatenate(list(self.overlapped(texts, start)))
 
     def characters_embedded(
         self, texts: Sequence[str], role: str | None = None
@@ -73,10 +76,15 @@ class Embedder(WindowedTask, EmbeddingTask):
         counts = self.characters_framed(rows, self._limit(role))
         return [None if count is None else max(0, count - len(prompt)) for count in counts]
 
-    def vectors(self, texts: Sequence[Windows], batch_size: int) -> Array:
-        numpy = self.backend.numpy
-        means = np.stack(self.compute_means(texts, batch_size, lambda b: numpy(self.pooled(b))))
-        return (unit_rows(means) if self.facts.get("normalize") else means)[:, : self.dimension]
+    def start_vectors(self, texts: Sequence[Windows], batch_size: int) -> Callable[[], Array]:
+        read = self.backend.read_later
+        means = self.start_means(texts, batch_size, lambda batch: read(self.pooled(batch)))
+
+        def vectors() -> Array:
+            found = np.stack(means())
+            return (unit_rows(found) if self.facts.get("normalize") else found)[:, : self.dimension]
+
+        return vectors
 
     def text_windows(self, texts: Sequence[str], role: str | None) -> list[Windows]:
         encode, limit = self.tokenizer.encode, self._limit(role)

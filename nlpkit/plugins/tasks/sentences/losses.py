@@ -28,13 +28,14 @@ def cosent(ops: Backend, similarities: Tensor, scores: Array) -> Tensor:
     """log(1 + Σ exp(similarity_i − similarity_j)) over pairs i scored below j (Su, 2022)."""
     gaps = similarities.reshape([-1, 1]) - similarities.reshape([1, -1])
     gaps = gaps + ops.tensor(_LEFT_OUT * (scores[:, None] >= scores))
-    logits = ops.concat([ops.tensor(np.zeros((1, 1), np.float32)), gaps.reshape([1, -1])], axis=1)
-    return ops.sum(ops.cross_entropy(logits, np.zeros(1, np.int64))) * len(scores)
+    xp = ops.arrays
+    logits = ops.concat([xp.tensor(xp.full([1, 1], 0.0)), gaps.reshape([1, -1])], axis=1)
+    return ops.sum(ops.cross_entropy(logits, xp.full([1], 0))) * len(scores)
 
 
 def in_batch(ops: Backend, logits: Tensor, also_right: Array) -> Tensor:
     """Anchor i must pick candidate i. Candidates that `also_right` marks don't count against it."""
     ignored = also_right.copy()
     np.fill_diagonal(ignored, False)
-    losses = ops.cross_entropy(logits + ops.tensor(_LEFT_OUT * ignored), np.arange(len(ignored)))
-    return ops.sum(losses)
+    logits = logits + ops.tensor(_LEFT_OUT * ignored)
+    return ops.sum(ops.cross_entropy(logits, ops.arrays.arange(len(ignored))))

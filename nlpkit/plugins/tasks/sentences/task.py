@@ -156,7 +156,8 @@ class SentenceTransformer(Embedder):
         if name != "classifier" and (self.similarity == "cosine" or self.facts.get("normalize")):
             vectors, scale = unit_length(ops, vectors), 10.0 if name == "cosent" else 20.0
         scale = self.settings.scale or scale
-        u, v = (ops.take(vectors, own) for own in np.split(np.arange(vectors.shape[0]), [count]))
+        numbers = ops.arrays.arange(vectors.shape[0])
+        u, v = ops.take(vectors, numbers[:count]), ops.take(vectors, numbers[count:])
         if name == "cosent":
             scores = losses.pair_similarities(ops, self.similarity, u, v)
             return losses.cosent(ops, scores * scale, np.array(values))
@@ -175,14 +176,15 @@ class SentenceTransformer(Embedder):
             return self.mean_vectors(texts, self.pooled)
         # A process with no share still needs a loss that has gradients. Its vector isn't taken.
         mine = texts[ops.rank :: ops.world] or texts[:1]
-        vectors = ops.gather(self.mean_vectors(mine, self.pooled))
-        order = np.argsort(np.arange(len(texts)) % ops.world, kind="stable")
-        return ops.take(vectors, np.argsort(order))
+        return ops.interleave(self.mean_vectors(mine, self.pooled), len(texts))
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
-        firsts, seconds = map(self.text_windows, zip(*inputs, strict=True), self._roles)
-        u, v = np.split(self.vectors([*firsts, *seconds], batch_size), 2)
-        return list(map(self._output, pair_scores(self.similarity, u, v).tolist()))
+        def start(rows: Sequence[Row]) -> Callable[[], list[Any]]:
+            firsts, seconds = map(self.text_windows, zip(*rows, strict=True), self._roles)
+            vectors = self.start_vectors([*firsts, *seconds], batch_size)
+            return lambda: pair_scores(self.similarity, *np.split(vectors(), 2)).tolist()
+
+        return list(map(self._output, chain.from_iterable(self.overlapped(inputs, start))))
 
     def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
         sides = map(self.characters_embedded, zip(*inputs, strict=True), self._roles)

@@ -2,9 +2,10 @@
 
 import logging
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +102,9 @@ class Tag(EncodingTask):
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         texts = [plain_text(cell) for (cell,) in inputs]
+        return list(chain.from_iterable(self.overlapped(texts, partial(self._start, batch_size))))
+
+    def _start(self, batch_size: int, texts: Sequence[str]) -> Callable[[], list[Any]]:
         encoded = self._words.encode(texts)
         windows = [self._windows(len(ids)) for ids in encoded]
         framed = [
@@ -108,13 +112,17 @@ class Tag(EncodingTask):
             for ids, parts in zip(encoded, windows, strict=True)
             for window, _ in parts
         ]
-        results = iter(self.compute(framed, batch_size, self._probabilities))
-        outputs = []
-        for text, parts in zip(texts, windows, strict=True):
-            own = zip(islice(results, len(parts)), parts, strict=True)
-            kept = [result[middle] for result, (_, middle) in own]
-            outputs.append(self._spans(text, np.concatenate(kept)) if kept else [])
-        return outputs
+        collect = self.start_computing(framed, batch_size, self._probabilities)
+
+        def entities() -> list[Any]:
+            results, outputs = iter(collect()), []
+            for text, parts in zip(texts, windows, strict=True):
+                own = zip(islice(results, len(parts)), parts, strict=True)
+                kept = [result[middle] for result, (_, middle) in own]
+                outputs.append(self._spans(text, np.concatenate(kept)) if kept else [])
+            return outputs
+
+        return entities
 
     def characters_read(self, inputs: Sequence[Row]) -> list[int | None]:
         """A long text is read in windows, so all of it is read."""
@@ -152,10 +160,10 @@ class Tag(EncodingTask):
         index, real = grid(tokens.starts + len(self.opening), tokens.lengths - self._frame_size)
         return self.linear("classifier", self.backbone.forward(tokens, wanted=index[real]))
 
-    def _probabilities(self, batch: list[Framed]) -> list[Array]:
-        probabilities = self.backend.numpy(self.backend.softmax(self._logits(batch)))
+    def _probabilities(self, batch: list[Framed]) -> Callable[[], list[Array]]:
+        probabilities = self.backend.read_later(self.backend.softmax(self._logits(batch)))
         counts = [len(framed.ids) - self._frame_size for framed in batch]
-        return np.split(probabilities, np.cumsum(counts)[:-1])
+        return lambda: np.split(probabilities(), np.cumsum(counts)[:-1])
 
     def _spans(self, text: str, probabilities: Array) -> list[dict[str, Any]]:
         """A word takes the tag of its first token, as in transformers' `first` aggregation."""

@@ -1,0 +1,1 @@
+"""The uncached pass on a GPU, for both frameworks: packing, fused attention and replay."""
