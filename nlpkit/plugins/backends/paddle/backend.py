@@ -20,7 +20,12 @@ from nlpkit.plugins.backends.host import cpu_flags
 from nlpkit.plugins.backends.paddle import cpu
 from nlpkit.plugins.backends.paddle.arrays import PaddleArrays
 from nlpkit.plugins.backends.paddle.attention import PaddleAttention
-from nlpkit.plugins.backends.paddle.importing import SELECTED_CARD, paddle
+from nlpkit.plugins.backends.paddle.importing import (
+    SELECTED_CARD,
+    CUDAGraph,
+    flash_attn_unpadded,
+    paddle,
+)
 from nlpkit.plugins.backends.paddle.training import PaddleAdamW
 
 functional = paddle.nn.functional
@@ -122,8 +127,6 @@ class PaddleBackend(FrameworkBackend):
         dropout: float,
         is_causal: bool,
     ) -> Tensor:
-        from paddle.nn.functional.flash_attention import flash_attn_unpadded
-
         spans = queries.bounds, keys.bounds, queries.longest, keys.longest
         return flash_attn_unpadded(*parts, *spans, scale, dropout, is_causal)[0]
 
@@ -227,8 +230,6 @@ class PaddleBackend(FrameworkBackend):
         return collect
 
     def record(self, function: Callable[[], None], pool: Any = None) -> Callable[[], None]:
-        from paddle.device.cuda.graphs import CUDAGraph
-
         graph = CUDAGraph(self._place, "thread_local", pool)
         graph.capture_begin()
         try:

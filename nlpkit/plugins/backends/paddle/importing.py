@@ -41,6 +41,8 @@ _level, _handlers = _root.level, list(_root.handlers)
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", message="No ccache found")
     import paddle
+    from paddle.device.cuda.graphs import CUDAGraph
+    from paddle.nn.functional.flash_attention import flash_attn_unpadded
 _root.setLevel(_level)
 _root.handlers = _handlers
 os.environ.pop("OMP_NUM_THREADS", None)
@@ -48,4 +50,4 @@ if _users_setting is not None:
     os.environ["OMP_NUM_THREADS"] = _users_setting
 paddle.base.core.set_num_threads(_threads)
 
-__all__ = ["SELECTED_CARD", "paddle"]
+__all__ = ["SELECTED_CARD", "CUDAGraph", "flash_attn_unpadded", "paddle"]
