@@ -1,5 +1,6 @@
 """nlpkit's contenders. Each returns a function that takes a turn, and its precision."""
 
+import math
 import subprocess
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from nlpkit.core.tokens import grid
 from nlpkit.engine.models.loading import prepare_task
 from nlpkit.engine.settings import TrainingSettings, choose
 from nlpkit.engine.training.step import Trainer
+from nlpkit.testing.expecting import backend_names, exact_backend
 
 
 def tokenizer(folder):
@@ -42,7 +44,7 @@ def predict(case):
 def generate(case):
     rules = {"min_length": case["out"], "no_repeat_ngram": 0, "prefix": ""}
     lengths = {"max_length": case["most_in"], "max_target_length": case["out"]}
-    decoder = {"decoder": "lookahead" if case.get("ahead") else "greedy"}
+    decoder = {"decoder": "greedy"}
     if case["beams"] > 1:
         decoder = {"decoder": "beam", "beams": case["beams"]}
     model = load(case, task="pegasus", **rules, **lengths, **decoder)
@@ -50,16 +52,14 @@ def generate(case):
     return turns(case, model, model.predict)
 
 
-def training_task(case, backend, layers=None):
+def training_task(case, backend):
     """Unless the case asks for nlpkit's defaults, the task does exactly the peer's work."""
     defaults, name = case.get("defaults"), case["task"]
     recipe = TrainingSettings(
         backbone=case["model"],
         tokenizer=None if defaults else "pretrained",
         batch_size=case["batch"],
-        layers=layers,
-        lr=2e-5,
-        max_steps=1000,
+        lr=2e-7,
     )
     settings = (
         registry().task_defaults(name)
@@ -71,25 +71,25 @@ def training_task(case, backend, layers=None):
 
 
 def train(case):
-    backend = registry().load("backend", case.get("backend", "torch"))(case["device"])
+    kind = registry().load("backend", case.get("backend", backend_names()[0]))
+    backend = kind(case["device"], "auto", kind.Settings(**case.get("settings", {})))
     task, recipe = training_task(case, backend)
-    batches = list(map(task.encode, case["rows"]))
+    batches = [sorted(task.encode(rows), key=lambda own: own.tokens) for rows in case["rows"]]
     trainer = Trainer(task, batches[0], recipe)
 
     def turn(warming):
-        losses = []
-        for batch in batches[:1] if warming else batches:
-            trainer._batch = lambda *_, batch=batch: sorted(batch, key=lambda own: own.tokens)
-            losses.append(trainer.take_step(1).loss)
-        return losses[0]
+        waiting, trainer.steps = iter(batches), 1 if warming else len(batches)
+        trainer._batch = lambda *_: next(waiting)
+        first, *_ = trainer
+        return first.loss
 
     return turn, backend.training_precision
 
 
 def padded_batches(case):
     """The same examples as a peer takes them, and one example's operations in the linear layers."""
-    task, _ = training_task(case, registry().load("backend", "torch")("cpu", "fp32"))
-    sizes = {name: value.numel() for name, value in task.backbone.parameters.items()}
+    task, _ = training_task(case, exact_backend(backend_names()[0]))
+    sizes = {name: math.prod(value.shape) for name, value in task.backbone.parameters.items()}
 
     def weights(prefix):
         return sum(

@@ -1,6 +1,6 @@
 """The peers, each tuned as its own docs advise, and given batches sorted by length.
 
-This imports nothing of nlpkit's. Those that take ids are spared the time of tokenizing.
+This imports nothing of this nlpkit's. Those that take ids are spared the time of tokenizing.
 """
 
 import json
@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 THREADS = int(os.environ.get("OMP_NUM_THREADS", 1))
-_EMBEDDING_BATCH = 32
 
 
 def torch_setting(case, on_gpu="bf16"):
     """The device, and the fastest precision's name and type."""
     import torch
 
-    on_cpu = "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+    is_held = os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2"
+    on_cpu = "bf16" if torch.cpu.get_capabilities().get("avx512_bf16") and not is_held else "fp32"
     device, name = ("cuda", on_gpu) if case["device"] == "gpu" else ("cpu", on_cpu)
     return (
         device,
@@ -36,21 +36,24 @@ def by_length(items, size, compute):
     return results
 
 
-def padded(sequences, value=0):
-    longest = max(map(len, sequences))
+def padded(sequences, value=0, longest=None):
+    longest = longest or max(map(len, sequences))
     ids = np.array([[*own, *[value] * (longest - len(own))] for own in sequences])
     return ids, (np.arange(longest) < np.array(list(map(len, sequences)))[:, None]).astype(np.int64)
 
 
-def embedding_turn(case, states):
-    """`states` takes padded ids and their mask."""
+def embedding_turn(case, states, pools=False):
+    """`states` takes padded ids and their mask. If it `pools`, it returns their means."""
     if "sources" not in case:
-        from transformers import AutoTokenizer
+        from tokenizers import Tokenizer  # transformers' would add torch to the peer's memory
 
-        tokenizer = AutoTokenizer.from_pretrained(case["model"])
+        tokenizer = Tokenizer.from_file(f"{case['model']}/tokenizer.json")
+        tokenizer.enable_truncation(512)
 
     def vectors(sequences):
         ids, mask = padded(sequences)
+        if pools:
+            return states(ids, mask)
         return (states(ids, mask) * mask[:, :, None].astype("f4")).sum(1) / mask.sum(
             1, keepdims=True
         )
@@ -60,12 +63,43 @@ def embedding_turn(case, states):
         ids = (
             case["sources"][: len(texts)]
             if "sources" in case
-            else tokenizer(texts, truncation=True)["input_ids"]
+            else [own.ids for own in tokenizer.encode_batch_fast(texts)]
         )
-        size = 1 if case.get("singly") else _EMBEDDING_BATCH if max(map(len, ids)) < 128 else 4
-        return np.stack(by_length(ids, size, vectors))
+        return np.stack(by_length(ids, embedding_batch(case, ids), vectors))
 
     return turn
+
+
+def embedding_batch(case, texts):
+    is_short = max(map(len, texts)) < 128
+    if case["device"] == "gpu":
+        return 1 if case.get("singly") else 1024 if is_short else 128
+    return 1 if case.get("singly") else 32 if is_short else 4
+
+
+def compiled(module, graphs=True):
+    """Once for all shapes. On a GPU, each shape is then recorded as a CUDA graph."""
+    module.compile(dynamic=True, mode="reduce-overhead" if graphs else None)
+
+
+def transformers_embed(case):
+    import torch
+    from transformers import AutoModel
+
+    device, precision, dtype = torch_setting(case, on_gpu="fp16")
+    model = AutoModel.from_pretrained(case["model"], dtype=dtype, add_pooling_layer=False)
+    model.to(device)
+    if case.get("compile"):
+        compiled(model)
+
+    @torch.no_grad()
+    def vectors(*arrays):
+        torch.compiler.cudagraph_mark_step_begin()
+        ids, mask = (torch.from_numpy(array).to(device) for array in arrays)
+        sums = (model(ids, mask)[0] * mask[:, :, None]).sum(1, dtype=torch.float32)
+        return (sums / mask.sum(1, keepdim=True)).cpu().numpy()
+
+    return embedding_turn(case, vectors, pools=True), precision
 
 
 def sentence_transformers_embed(case):
@@ -73,8 +107,7 @@ def sentence_transformers_embed(case):
 
     device, precision, dtype = torch_setting(case, on_gpu="fp16")
     model = SentenceTransformer(case["model"], device=device, model_kwargs={"dtype": dtype})
-    is_short = max(map(len, case["texts"])) < 128
-    size = 1 if case["singly"] else 256 if device == "cuda" else _EMBEDDING_BATCH if is_short else 4
+    size = embedding_batch(case, case["texts"])
     return lambda warming: model.encode(
         case["texts"][: 4 if warming else None], batch_size=size
     ), precision
@@ -165,9 +198,10 @@ def ctranslate2_embed(case):
 
 
 def generating_turn(case, compute):
-    """64 rows a batch, counting beams."""
+    """On a CPU, 64 rows a batch, counting beams. A static cache is compiled for whole batches."""
     size = 1 if case["singly"] else 64 if case["beams"] == 1 or case["device"] == "gpu" else 16
-    return lambda warming: by_length(case["sources"][: 2 if warming else None], size, compute)
+    few = size if case.get("compile") else 2
+    return lambda warming: by_length(case["sources"][: few if warming else None], size, compute)
 
 
 def ctranslate2_generate(case):
@@ -191,15 +225,33 @@ def transformers_generate(case):
     device, precision, dtype = torch_setting(case)
     model = AutoModelForSeq2SeqLM.from_pretrained(case["model"], dtype=dtype).to(device)
     options = dict.fromkeys(("min_new_tokens", "max_new_tokens"), case["out"])
+    options["num_beams"], longest = case["beams"], None
+    if case.get("compile"):
+        options["cache_implementation"], longest = "static", max(map(len, case["sources"]))
+        # transformers compiles greedy steps itself, on a GPU. Beam search moves its cache at
+        # every step, which a CUDA graph can't follow.
+        if case["beams"] > 1 or device == "cpu":
+            options["disable_compile"] = True
+            compiled(model.get_decoder(), graphs=False)
 
+    @torch.no_grad()
     def compute(sources):
-        ids, mask = (torch.tensor(array, device=device) for array in padded(sources))
-        with torch.inference_mode():
-            return model.generate(ids, attention_mask=mask, num_beams=case["beams"], **options)[
-                :, 1:
-            ].tolist()
+        ids, mask = (torch.tensor(array, device=device) for array in padded(sources, 0, longest))
+        return model.generate(ids, attention_mask=mask, **options)[:, 1:].tolist()
 
     return generating_turn(case, compute), precision
+
+
+def earlier_nlpkit(case):
+    """The one that PYTHONPATH leads to, with the batches that were its default."""
+    import nlpkit
+
+    if not Path(nlpkit.__file__).is_relative_to(os.environ["PYTHONPATH"]):
+        raise ImportError(f"nlpkit came from {nlpkit.__file__}, and not from the baseline")
+    model = nlpkit.load(
+        case["model"], device=case["device"], decoder="greedy", predict_batch_size=64
+    )
+    return lambda warming: model.predict(case["texts"][: 4 if warming else None]), None
 
 
 def uncached_unilm(case):
@@ -234,6 +286,7 @@ def torch_train(case):
         from sentence_transformers.sentence_transformer.losses import CoSENTLoss
 
         model = SentenceTransformer(case["model"], device=device)
+        body = model[0].auto_model
         criterion, batches = CoSENTLoss(model, scale=10), []
         for rows in case["rows"]:
             *columns, labels = zip(*rows, strict=True)
@@ -248,6 +301,7 @@ def torch_train(case):
 
     elif case["task"] == "pegasus":
         model = transformers.AutoModelForSeq2SeqLM.from_pretrained(case["model"])
+        body = model
         batches = [
             (*padded(own["sources"]), padded(own["labels"], -100)[0]) for own in case["batches"]
         ]
@@ -258,6 +312,7 @@ def torch_train(case):
 
     else:
         model = transformers.BertForMaskedLM.from_pretrained(case["model"])
+        body = model.bert
         batches = [
             {k: torch.tensor(v, device=device) for k, v in own.items()} for own in case["batches"]
         ]
@@ -268,18 +323,25 @@ def torch_train(case):
             return torch.nn.functional.cross_entropy(logits, own["labels"])
 
     model.to(device).train()
+    if case.get("compile"):
+        compiled(body)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-7, fused=True)
 
     def step(batch):
+        torch.compiler.cudagraph_mark_step_begin()
         with torch.autocast(device, dtype, enabled=precision != "fp32"):
             value = loss(batch)
         value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return value.item()
+        return value.detach().clone()  # Reading it would make the host wait.
 
-    return lambda warming: list(map(step, batches[: 1 if warming else None]))[0], precision  # noqa: RUF015
+    def turn(warming):
+        first, *_ = map(step, batches[: 1 if warming else None])
+        return first.item()
+
+    return turn, precision
 
 
 def paddlenlp_bert(case):

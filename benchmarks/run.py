@@ -1,74 +1,41 @@
 """nlpkit against its tuned peers, in turn, on the same weights and inputs.
 
-NLPKIT_DATA=DIR python benchmarks/run.py [WORK...] [--device gpu] [--sms-run RUN]
+NLPKIT_DATA names the data sets. Without it the weights are random and the texts are synthetic.
+`--device gpu`, with no WORK, runs the tests that need a GPU and the main races in ten minutes.
 """
 
 import argparse
-import json
+import math
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-from statistics import median
 
 import numpy as np
+from inputs import Inputs
+from processes import Contender, Process
 from rapidfuzz.distance import Prefix
-from works import WORKS
+from works import MAIN_WORKS, WORKS, Setting
 
-from nlpkit.helpers.cores import thread_count
+from nlpkit.core.registry import registry
+from nlpkit.testing.expecting import backend_names
 
-
-class Contender:
-    """A process of its own, which sleeps between its turns."""
-
-    def __init__(self, name, function, case, scratch):
-        self.name, self.seconds, self.failure = name, [], None
-        self.items = case.get("items", len(case.get("texts", ())))
-        self._files = Path(tempfile.mkdtemp(dir=scratch))
-        (self._files / "case").write_bytes(pickle.dumps(case))
-        is_paddlenlp = function.startswith("peers.paddlenlp")
-        python = os.environ.get("NLPKIT_PADDLENLP_PYTHON", "") if is_paddlenlp else sys.executable
-        environment = os.environ | {"OMP_NUM_THREADS": str(thread_count())}
-        with (self._files / "log").open("w") as log:
-            self.process = subprocess.Popen(
-                [
-                    python or sys.executable,
-                    Path(__file__).with_name("worker.py"),
-                    function,
-                    self._files,
-                ],
-                env=environment | case.get("environment", {}),
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            )
-        self._listen()
-
-    def _listen(self):
-        if line := self.process.stdout.readline():
-            self.report = json.loads(line)
-        else:
-            self.failure = (self._files / "log").read_text().strip().rpartition("\n")[2]
-
-    def take_turn(self):
-        if not self.failure:
-            time.sleep(0.3)  # for the last one's threads to stop spinning
-            print(file=self.process.stdin, flush=True)
-            self._listen()
-            self.seconds.append(self.report["seconds"])
-
-    @property
-    def rate(self):
-        return self.items / median(self.seconds)
-
-    @property
-    def outputs(self):
-        return pickle.loads((self._files / "outputs").read_bytes())
+# What holds each library to AVX2. The oneDNN inside CTranslate2 and OpenVINO reads its own.
+AVX2_ALONE = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "MKL_DEBUG_CPU_TYPE": "5",
+    "CT2_FORCE_CPU_ISA": "AVX2",
+}
+_COLUMNS = "per second × best peer  first s  peak MB  − import  of limit  against fp32"
 
 
 def agreement(found, expected):
@@ -84,74 +51,165 @@ def agreement(found, expected):
     return f"{shared / sum(map(len, expected[: len(found)])):.0%} before a difference"
 
 
-def matmul_rate(precision, device, known={}):  # noqa: B006
+@cache
+def matmul_rate(precision, device):
     """This machine's operations a second in one large matrix product."""
-    if precision not in known:
-        import torch
-
-        from nlpkit.core.registry import registry
-
-        ops = registry().load("backend", "torch")(device, precision.replace("int8", "auto"))
-        size, best = 1024 if device == "cpu" else 16384, float("inf")
-        x, weight = (ops.tensor(np.ones(shape, "f4")) for shape in ((size, 3072), (3072, 3072)))
-        x, whole = ops.lower(x), (x.to(torch.int8), weight.to(torch.int8))
+    ops = registry().load("backend", backend_names()[0])(device, precision)
+    size, best = 1024 if device == "cpu" else 16384, math.inf
+    x, weight = (ops.tensor(np.ones(shape, "f4")) for shape in ((size, 3072), (3072, 3072)))
+    with ops.inference():
+        x = ops.lower(x)
         for _ in range(12):
             started = time.perf_counter()
-            with ops.inference():
-                float(
-                    (torch._int_mm(*whole) if precision == "int8" else ops.linear(x, weight))[0, 0]
-                )
+            float(ops.linear(x, weight)[0, 0])
             best = min(best, time.perf_counter() - started)
-        known[precision] = 2 * size * 3072**2 / best
-    return known[precision]
+    return 2 * size * 3072**2 / best
 
 
-def race(title, work, arguments, scratch):
-    with ExitStack() as stack:
-        contenders = []
-        for name, (function, changes) in work.contenders.items():
-            if not arguments.only or any(word in f"{name}." for word in arguments.only):
-                case = {"device": arguments.device, "scratch": scratch} | work.case | changes
-                contenders.append(Contender(name, function, case, scratch))
-                stack.enter_context(contenders[-1].process)
-        for turn in range(arguments.repeats):
+@cache
+def import_megabytes(*modules):
+    code = f"import numpy, {', '.join(modules)}; print(open('/proc/self/status').read())"
+    status = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1000 if status else math.nan
+
+
+class Race:
+    def __init__(self, title, work, arguments, scratch, stack):
+        self._title, self._work, self._arguments, self._stack = title, work, arguments, stack
+        self._cases = {
+            name: (function, {"device": arguments.device, "scratch": scratch} | work.case | changes)
+            for name, (function, changes) in work.contenders.items()
+            if not arguments.only or any(word in f"{name}." for word in arguments.only)
+        }
+        self._started = {}
+
+    def _start(self, name):
+        if name not in self._started:
+            self._started[name] = Contender(name, *self._cases[name])
+            self._stack.callback(self._started[name].stop)
+        return self._started[name]
+
+    def start_compiling(self):
+        return [self._start(name) for name, (_, case) in self._cases.items() if "compile" in case]
+
+    def run(self, seconds):
+        """Preparing may take two thirds of the time. Returns whether nlpkit's own rows all ran."""
+        now, contenders = time.monotonic(), []
+        for name in self._cases:
+            contenders.append(self._start(name))
+            if not self._arguments.as_on_gpu:  # then they would compete for the cores
+                contenders[-1].await_ready(now + seconds * 2 / 3)
+        for contender in contenders:
+            contender.await_ready(now + seconds * 2 / 3)
+        for turn in range(self._arguments.repeats):
             for contender in contenders:
                 if not turn or contender.name != "nlpkit fp32":
-                    contender.take_turn()
-        ran = [contender for contender in contenders if not contender.failure]
+                    contender.take_turn(now + seconds)
+        for contender in contenders:
+            contender.stop()
+        self._print(contenders)
+        own = (c for c in contenders if c.name.startswith("nlpkit") and "paddle" not in c.name)
+        return all(contender.seconds for contender in own)
+
+    def _print(self, contenders):
+        ran, device = [own for own in contenders if own.seconds], self._arguments.device
         best = max((c.rate for c in ran if not c.name.startswith("nlpkit")), default=np.nan)
-        reference = next((c.outputs for c in ran if c.name == "nlpkit fp32"), ran[0].outputs)
-    print(f"\n{title}\n{'':38} per second × best peer  peak MB of limit  against fp32")
-    for own in contenders:
-        if own.failure:
-            print(f"{own.name:38} did not run: {own.failure[:200]}")
-            continue
-        precision = own.report["precision"]
-        operations = work.operations * own.rate if precision else 0
-        share = operations and operations / matmul_rate(precision, arguments.device)
-        print(
-            f"{own.name:38}{own.rate:11.2f}{own.rate / best:12.2f}{own.report['megabytes']:9.0f}"
-            f"{f'{share:.0%}' if share else '':>9}  {agreement(own.outputs, reference)}",
-            flush=True,
-        )
+        reference = ran[0].outputs if ran else None
+        print(f"\n{self._title}\n{'':38} {_COLUMNS}")
+        for own in contenders:
+            if not own.seconds:
+                print(f"{own.name:38} did not run: {own.failure[:200]}", flush=True)
+                continue
+            precision, framework, peak = map(
+                own.report.get, ("precision", "framework", "megabytes")
+            )
+            beyond = share = ""
+            if framework and device == "cpu":
+                beyond = f"{peak - import_megabytes(framework):.0f}"
+            if precision and self._work.operations:
+                share = f"{self._work.operations * own.rate / matmul_rate(precision, device):.0%}"
+            print(
+                f"{own.name:38}{own.rate:11.2f}{own.rate / best:12.2f}{own.report['first']:9.1f}"
+                f"{peak:9.0f}{beyond:>10}{share:>10}  {agreement(own.outputs, reference)}",
+                flush=True,
+            )
+
+
+def start_tests(scratch):
+    """The tests that compare a GPU's results with other implementations'."""
+    command = [sys.executable, "-m", "pytest", "-m", "gpu and not weights", "-q", "-rfE"]
+    command += ["--tb=short", "-p", "no:cacheprovider"]
+    if find_spec("xdist") and (workers := min(6, os.cpu_count() // 2)) > 1:
+        command += ["-n", str(workers)]
+    return Process(command, scratch, cwd=Path(__file__).parents[1])
+
+
+def run_briefly(races, setting, stack, checks):
+    """The tests run, and the peers compile, in the first half of the time. Nothing is timed."""
+    tests = start_tests(setting.inputs.scratch) if checks else None
+    if tests:
+        stack.callback(tests.stop)
+    started = [(race, race.start_compiling()) for race in races]
+    passed = not tests or tests.succeeds_by(setting.halfway)
+    if tests:
+        print(f"The tests that need a GPU{'' if passed else ' FAILED, or did not finish'}:")
+        print(*tests.log.split("\n")[-1 if passed else -150 :], sep="\n", flush=True)
+    for contender in (contender for _, compiling in started for contender in compiling):
+        contender.await_ready(setting.halfway)
+    for n, (race, _) in enumerate(started):
+        passed &= race.run((setting.deadline - time.monotonic()) / (len(started) - n))
+    return passed
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("works", nargs="*", metavar="WORK", help=", ".join(WORKS))
+    add("--device", choices=["cpu", "gpu"], default="cpu")
+    add("--avx2", action="store_true", help="Hold every contender to the instructions of AVX2")
+    add("--rehearse", action="store_true", help="Run what --device gpu does, tiny, on the CPU")
+    add("--minutes", type=float, default=9.5, help="For --device gpu or --rehearse, with no WORK")
+    add("--no-tests", action="store_true", help="Leave out the tests that need a GPU")
+    add("--repeats", type=int, default=3)
+    add("--sms-run", help="A trained unilm-sms run to restore with. Without it, one is trained")
+    add("--baseline", help="A checkout of an earlier nlpkit, whose greedy decoder restores too")
+    add("--only", action="append", help="Run contenders with this in their name; a dot ends it")
+    add("--titled", default="", help="Run the races with this in their title")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.works) - WORKS.keys():
+        parser.error(f"no such work: {', '.join(unknown)}")
+    if arguments.baseline and not Path(arguments.baseline, "nlpkit").is_dir():
+        parser.error(f"{arguments.baseline} is no checkout of nlpkit")
+    arguments.as_on_gpu = arguments.device == "gpu" or arguments.rehearse
+    return arguments
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="*", metavar="WORK", help=", ".join(WORKS))
-    parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--sms-run", help="A trained unilm-sms run, for the work `restore`")
-    parser.add_argument(
-        "--only", action="append", help="Run the contenders with this in their name; a dot ends it"
-    )
-    parser.add_argument("--titled", help="Run the races with this in their title")
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in arguments.works or WORKS:
-            for title, work in WORKS[name](arguments, Path(scratch)):
-                if (arguments.titled or "") in title:
-                    race(title, work, arguments, Path(scratch))
+    arguments, began = parse_arguments(), time.monotonic()
+    os.environ.update(AVX2_ALONE if arguments.avx2 else {})
+    is_brief = arguments.as_on_gpu and not arguments.works
+    seconds = 60 * arguments.minutes if is_brief else math.inf
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        inputs = Inputs(scratch, tiny=arguments.rehearse)
+        setting = Setting(arguments, inputs, is_brief, began + seconds / 2, began + seconds)
+        races = (
+            Race(title, work, arguments, scratch, stack)
+            for name in arguments.works or (MAIN_WORKS if is_brief else WORKS)
+            for title, work in WORKS[name](setting)
+            if arguments.titled in title
+        )
+        if not inputs.are_real:
+            print("The weights are random and the texts are synthetic.")
+        if is_brief:
+            passed = run_briefly(races, setting, stack, not arguments.no_tests)
+        else:
+            passed = all([race.run(math.inf) for race in races])  # noqa: C419 (each must run)
+    if arguments.device == "cpu":
+        numba = import_megabytes("numba") - import_megabytes("sys")
+        print(f"\n'− import' leaves out the framework's import, but not Numba's {numba:.0f} MB.")
+    print(f"That took {(time.monotonic() - began) / 60:.1f} minutes.")
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """One contender: prepare it, then time a turn for each line of standard input."""
 
+import gc
 import json
 import os
 import pickle
@@ -9,27 +10,43 @@ import sys
 import time
 from pathlib import Path
 
+FRAMEWORKS = ("ctranslate2", "openvino", "onnxruntime", "paddle", "torch")
+
+
+def timed(warming):
+    started = time.perf_counter()
+    outputs = turn(warming=warming)
+    if on_gpu and framework:
+        module = sys.modules[framework]
+        (module.cuda if framework == "torch" else module.device).synchronize()
+    return outputs, time.perf_counter() - started
+
+
+def megabytes():
+    if on_gpu and framework:
+        module = sys.modules[framework]
+        return (module if framework == "torch" else module.device).cuda.max_memory_allocated() / 1e6
+    if "command" in case:
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
+
+
+began = time.perf_counter()
 reports = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)  # libraries print
-files = Path(sys.argv[2])
-case = pickle.loads((files / "case").read_bytes())
+path = Path(sys.argv[2])
+case = pickle.loads(path.read_bytes())
 turn, precision = pkgutil.resolve_name(sys.argv[1])(case)
-turn(warming=True)
-print("{}", file=reports)
+framework = next((name for name in FRAMEWORKS if name in sys.modules), None)
+on_gpu = case["device"] == "gpu"
+timed(warming=True)
+report = {"precision": precision, "framework": framework, "first": time.perf_counter() - began}
+for _ in range(case.get("rehearsals", 0)):  # in which every shape is compiled, then recorded
+    timed(warming=False)
+gc.collect()  # or the collection that the imports have brought on would fall in a turn
+print(json.dumps(report), file=reports)
 for n, _ in enumerate(sys.stdin):
-    started = time.perf_counter()
-    outputs = turn(warming=False)
-    seconds = time.perf_counter() - started
+    outputs, seconds = timed(warming=False)
     if not n:
-        (files / "outputs").write_bytes(pickle.dumps(outputs))
-    status = Path("/proc/self/status").read_text()
-    own = int(status.partition("VmHWM:")[2].split()[0])
-    megabytes = (
-        resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss if "command" in case else own
-    ) / 1000
-    if case["device"] == "gpu" and "torch" in sys.modules:
-        megabytes = sys.modules["torch"].cuda.max_memory_allocated() / 1e6
-    print(
-        json.dumps({"seconds": seconds, "megabytes": megabytes, "precision": precision}),
-        file=reports,
-    )
+        path.with_name("outputs").write_bytes(pickle.dumps(outputs))
+    print(json.dumps(report | {"seconds": seconds, "megabytes": megabytes()}), file=reports)
