@@ -246,6 +246,21 @@ class Backend(ABC):
     ) -> Tensor:
         """`memory` is keys and values, [memory tokens, 2 * width], or None once it is cached."""
 
+    def dot_product(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        """Attention over [rows, heads, tokens, head width]. The mask is added to the scores."""
+        scores = self.matmul(queries if scale == 1 else queries * scale, keys, transpose_b=True)
+        if mask is not None:
+            scores += mask
+        return self.matmul(self.dropout(self.softmax(scores), dropout), values)
+
     @abstractmethod
     def softmax(self, x: Tensor) -> Tensor:
         """Normalize over the last axis."""

@@ -211,7 +211,10 @@ class Encoder(Transformer):
     def embed(self, tokens: Tokens, side: str) -> Tensor:
         config = self.config
         states = self.lookup("words", tokens.ids) + self.lookup("segments", tokens.segments)
-        states = states + self.lookup("positions", tokens.positions + config.first_position)
+        first = config.first_position
+        states = states + self.lookup(
+            "positions", tokens.positions + first if first else tokens.positions
+        )
         if config.use_task_id:
             states = states + self.lookup("tasks", tokens.tasks)
         states = self.backend.dropout(self.norm("embedding_norm", states), self.dropout)

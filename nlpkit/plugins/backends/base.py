@@ -389,21 +389,6 @@ class FrameworkBackend(Backend):
             return kernels.attention
         return CachedAttention(self) if caches else self._attention
 
-    def dot_product(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        mask: Tensor | None,
-        scale: float,
-        dropout: float = 0.0,
-    ) -> Tensor:
-        """Attention over [rows, heads, tokens, head width]. The mask is added to the scores."""
-        scores = self.matmul(queries if scale == 1 else queries * scale, keys, transpose_b=True)
-        if mask is not None:
-            scores += mask
-        return self.matmul(self.dropout(self.softmax(scores), dropout), values)
-
     def _indices(self, rows: Array | Tensor) -> Tensor:
         return self.tensor(rows) if isinstance(rows, np.ndarray) else rows
 

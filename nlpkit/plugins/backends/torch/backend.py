@@ -283,7 +283,10 @@ class TorchBackend(FrameworkBackend):
         return x.log_softmax(-1, dtype=torch.float32)
 
     def cross_entropy(self, logits: Tensor, labels: Array) -> Tensor:
-        return self.label_and_uniform_losses(logits, labels)[0]
+        if self.device == "cpu":
+            return self.label_and_uniform_losses(logits, labels)[0]
+        logs = logits.log_softmax(-1, dtype=torch.float32)  # with half of the launches
+        return functional.nll_loss(logs, self._indices(labels), reduction="none")
 
     def label_and_uniform_losses(self, logits: Tensor, labels: Array) -> tuple[Tensor, Tensor]:
         label, uniform = CrossEntropy.apply(logits, self._indices(labels)[:, None])
