@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import tempfile
 from argparse import Namespace
@@ -164,7 +165,8 @@ def train_restorer(setting):
     training = Process(command, inputs.scratch)
     try:
         if training.succeeds_by(setting.halfway):
-            print("The model that restores was trained now:", training.log.split("\n\n")[-1])
+            scores = re.search(r"bleu +(\S+) +(\S+)", training.log).groups()
+            print("The model that restores has BLEU {}, and copying has {}.".format(*scores))
             return str(run)
         print("\nNo model could be trained to restore with:", training.log[-2000:], sep="\n")
         return None
