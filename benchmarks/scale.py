@@ -157,15 +157,15 @@ def gaps(_, folder):
 
 
 def serve(model, folder, count=10_000):
-    """32 clients, each with one input a request, against the same inputs offline."""
+    """32 clients, each with one input a request, against the same inputs offline, five times."""
     loaded, texts = nlpkit.load(model), list(dict.fromkeys(spliced(12_000)))[:count]
+    if loaded.choices.task_name == "unilm-sms":
+        messages = loaded.read_inputs(Path(os.environ["NLPKIT_DATA"]) / "sms/dev.csv")
+        texts = [text for (text,) in messages][:count]
     part = len(texts) // 5
     embeds = loaded.choices.task_name == "sentence-transformer"
     offline = loaded.embed if embeds else loaded.predict
     offline(texts[:64])
-    started = time.perf_counter()
-    offline(texts[:part])
-    rate = part / (time.perf_counter() - started)
     command = [sys.executable, "-m", "nlpkit", "serve", model, "--port", "0", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         port = urlsplit(json.loads(server.stdout.readline())["url"]).port
@@ -191,6 +191,10 @@ def serve(model, folder, count=10_000):
 
         try:
             for start in range(0, len(texts), part):
+                started = time.perf_counter()
+                offline(texts[start : start + part])
+                rate = part / (time.perf_counter() - started)
+                time.sleep(0.3)  # for its threads to stop spinning
                 started = time.perf_counter()
                 asyncio.run(load(iter(texts[start : start + part])))
                 served = part / (time.perf_counter() - started)
