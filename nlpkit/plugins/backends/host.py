@@ -1,10 +1,16 @@
-"""Process-wide settings that decide how fast a framework runs on the CPU."""
+"""The memory and the process-wide settings that decide how fast a framework runs on the CPU."""
 
 import ctypes
+import math
 import os
 import platform
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nlpkit.core.tokens import Array
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -15,6 +21,14 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
+    """An empty array aligned to a cache line, as a load across two lines takes twice the time."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # NumPy's own ways are slower
+    return np.ndarray(shape, dtype, memory, -address % 64)
 
 
 def keep_few_kernels() -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nlpkit.core.tokens import Array
+from nlpkit.plugins.backends.host import aligned
 from nlpkit.plugins.backends.kernels.launching import (
     inlined,
     kernel,
@@ -20,7 +21,6 @@ from nlpkit.plugins.backends.kernels.launching import (
 from nlpkit.plugins.backends.kernels.tiles import (
     LOG2_E,
     ROWS,
-    aligned,
     exp2,
     larger,
     multiply,

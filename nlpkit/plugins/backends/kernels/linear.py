@@ -6,6 +6,7 @@ import numpy as np
 
 from nlpkit.core.tokens import Array
 from nlpkit.helpers.mapped import StoredWeight
+from nlpkit.plugins.backends.host import aligned
 from nlpkit.plugins.backends.kernels.launching import (
     barrier,
     inlined,
@@ -19,7 +20,6 @@ from nlpkit.plugins.backends.kernels.tiles import (
     ROWS,
     RUN,
     Vector,
-    aligned,
     exp2,
     larger,
     multiply,

@@ -3,9 +3,8 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from nlpkit.core.tokens import Array
+from nlpkit.plugins.backends.host import aligned as aligned
 from nlpkit.plugins.backends.kernels.launching import inlined
 from nlpkit.plugins.backends.kernels.vectors import (
     HAS_VNNI,
@@ -29,13 +28,6 @@ ROWS = 6  # a tile's rows; `_add` has a variable for each
 RUN = 4
 """Without VNNI, int8 products are summed in int16 for this many words, and only then widened."""
 LOG2_E = math.log2(math.e)
-
-
-def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
-    """An empty array aligned to a cache line, as a load across two lines takes twice the time."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.__array_interface__["data"][0] % 64)
 
 
 def round_up(count: int, unit: int = LANES) -> int:
