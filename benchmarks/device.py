@@ -1,6 +1,6 @@
 """What a step asks of a GPU, counted with the GPU's code paths on CPU tensors. It needs no GPU.
 
-NLPKIT_DATA=DIR python benchmarks/device.py [WORK...] [--list]
+python benchmarks/device.py [WORK...] [--list]
 """
 
 import argparse
@@ -9,7 +9,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from works import rows
+from inputs import Inputs
 
 from nlpkit.core.registry import registry
 from nlpkit.engine.models.loading import prepare_task
@@ -31,7 +31,7 @@ TRAINING = {"unilm-sms": "sms/train.csv", "sentence-transformer": "lcqmc/train.c
 def training(arguments, scratch):
     print(f"{'A training step: 12 layers, bf16':44} operations  uploads  waits")
     for name, data in TRAINING.items():
-        found = rows(data, name)[:16]
+        found = Inputs(scratch, tiny=False).rows(data)[:16]
         texts = (str(cell) for row in found for cell in row)
         backbone = tiny_model(scratch / name, "bert", texts, **BERT)
         recipe = TrainingSettings(backbone=backbone, batch_size=16, max_steps=3)

@@ -185,6 +185,11 @@ class Backend(ABC):
     @abstractmethod
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor: ...
 
+    def split(self, x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """A matrix's rows, in runs of these sizes."""
+        runs = np.split(np.arange(x.shape[0]), np.cumsum(sizes)[:-1])
+        return [self.take(x, rows) for rows in runs]
+
     @abstractmethod
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None

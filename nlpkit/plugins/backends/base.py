@@ -395,6 +395,9 @@ class FrameworkBackend(Backend):
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return self.framework.concat(list(parts), axis)
 
+    def split(self, x: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        return list(x.split(list(sizes)))
+
     def log(self, x: Tensor) -> Tensor:
         return x.log()
 

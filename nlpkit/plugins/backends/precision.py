@@ -4,6 +4,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from nlpkit.core.backend import Tensor
@@ -28,6 +29,11 @@ class MixedPrecision:
         """The gradients that autograd hasn't left on the weights themselves."""
         self._stood_for: dict[int, Tensor] = {}
         self._stand_ins: Pairs = []
+
+    @cached_property
+    def zero(self) -> Tensor:
+        """In the low precision."""
+        return self._ops.cast(self._ops.arrays.full([], 0.0), self._dtype)
 
     def lowered(self, weight: Tensor) -> Tensor:
         ops, key, copies = self._ops, id(weight), self._copies

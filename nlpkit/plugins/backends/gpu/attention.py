@@ -52,14 +52,14 @@ class PackedStack:
         ops, mask = self._ops, None
         if self.shape.rows:
             columns = ops.arrays.arange(self.shape.longest)
-            offsets = columns[None, None, :] - columns[None, :, None]
-            sees = (self.as_keys("levels") <= self.as_queries("reaches")) | (offsets == 0)
+            queries, keys = columns[None, :, None], columns[None, None, :]
+            sees = (self.as_keys("levels") <= self.as_queries("reaches")) | (keys == queries)
             mask = self._mask(sees & (self.as_keys("owners") == self.as_queries("owners")))
             if "buckets" in self._arrays:
                 if not self.shape.counts_up:
-                    offsets = self.as_keys("positions") - self.as_queries("positions")
+                    queries, keys = self.as_queries("positions"), self.as_keys("positions")
                 by_offset = ops.take(heads.bias, self._arrays["buckets"])
-                bias = ops.lower(ops.take(by_offset, offsets + by_offset.shape[0] // 2))
+                bias = ops.lower(ops.take(by_offset, keys - queries + by_offset.shape[0] // 2))
                 mask = mask + bias.permute(0, 3, 1, 2).contiguous()
         return Plan(FusedAttention(ops), _Layout(heads, self, self, mask, self.shape.is_causal))
 
@@ -71,7 +71,7 @@ class PackedStack:
         return Plan(FusedAttention(self._ops), _Layout(heads, self, memory, mask, False))
 
     def _mask(self, sees: Tensor) -> Tensor:
-        return self._ops.lower(self._ops.arrays.where(sees[:, None], 0.0, _HIDDEN))
+        return self._ops.arrays.where(sees[:, None], self._ops.mixed.zero, _HIDDEN)
 
 
 def unpack(
