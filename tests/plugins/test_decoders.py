@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from simulated import simulated_gpu
 from support import log_softmax, make_backend
 
 from nlpkit.core.registry import registry
@@ -206,3 +207,30 @@ def test_speculative_copies_in_few_passes(backend):
     step.advance = lambda tokens: passes.append(tokens) or advance(tokens)
     assert decode("speculative", step) == [[wanted[:-1]]]
     assert len(passes) < 12
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "released"),
+    [
+        (
+            "sampling",
+            {"n": 3, "seed": 5, "top_k": 6, "top_p": 0.95},
+            ["34537 30417 306665", "711 75 5"],
+        ),
+        (
+            "sampling",
+            {"temperature": 3.0, "top_k": 0, "min_length": 70},
+            ["703773313143461574171315107460566315404514016153516160360150360640703315", "406430"],
+        ),
+        (
+            "beam",
+            {"beams": 3, "n": 3, "length_penalty_style": "ernie-gen"},
+            ["34767 34366 34367573", "75 73 760"],
+        ),
+    ],
+)
+def test_outputs_are_those_of_version_0_1_0(name, settings, released, backend_name):
+    for backend in (make_backend(backend_name), simulated_gpu(backend_name)):
+        step = FunctionStep(backend, copying_scores, [[3, 4, 5, 6, 7], [7, 5]], [72, 6])
+        outputs = decode(name, step, **settings)
+        assert [" ".join("".join(map(str, ids)) for ids in own) for own in outputs] == released

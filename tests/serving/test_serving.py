@@ -6,6 +6,8 @@ import random
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -316,3 +318,19 @@ def test_added_rows_are_found_and_a_replaced_model_is_never_mixed_in(models, tin
         before, rows = label(), demo_rows("classify", 40)
         nlpkit.run("classify", rows, backbone=tiny_bert, lr=0.1, out=run, overwrite=True)
         assert label() == before and before["outputs"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_the_kernels_and_the_framework_share_one_pool_of_threads(tiny_bert):
+    """usearch brings an OpenMP of its own, and two pools would spin against each other."""
+    pytest.importorskip("torch")
+    code = f"""
+import os, usearch.index, nlpkit, torch
+model = nlpkit.load({str(tiny_bert)!r}, backend="torch", precision="fp32")
+model.task.tokenizer.encode(["你好"] * 9), torch.ones(999, 999).softmax(1)
+before = len(os.listdir("/proc/self/task"))
+model.embed("你好")
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+    environment = os.environ | {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "1"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment) == b"0\n"

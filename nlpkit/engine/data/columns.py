@@ -117,6 +117,8 @@ class Sample:
         taken = {*named.values(), instruction}
         required = sum(not column.optional for column in columns)
         free = [index for index in self._content(required) if index not in taken]
+        theirs = {name for other in others if other not in columns for name in _names(other)}
+        free = [n for n in free if not self.header or self._keys[n] not in theirs] or free
         places = named | self._in_order(columns, others, named, free, spare)
         places = {column: places[column] for column in columns if column in places}
         if free and len(self.rows[0]) + bool(self.header) > 1:

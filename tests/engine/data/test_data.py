@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support import invoke, real_data
 
 from nlpkit import NlpkitError
+from nlpkit.core.registry import registry
 from nlpkit.engine.data.outputs import results_of, with_results, write_records
 from nlpkit.engine.data.readers import input_dataset, labelled_dataset, labelled_rows
 from nlpkit.plugins.tasks.classify.task import Classify
@@ -340,3 +341,12 @@ def test_score_finds_the_references_or_says_how_to_name_them(tmp_path):
     assert "--columns PREDICTION,REFERENCE" in invoke(*command, unnamed).stderr
     for references in ([named], [unnamed, "--columns", ",2"]):
         assert json.loads(invoke(*command, *references).stdout)["metrics"] == {"exact-match": 0.5}
+
+
+def test_a_labelled_table_gives_its_other_column_as_the_input(tmp_path):
+    (path := tmp_path / "news.csv").write_text("标题,类别\n公司中标,财经\n球队夺冠,体育\n", "utf-8")
+    columns = registry().load("task", "classify").columns
+    assert list(input_dataset(path, columns[:1], columns[-1:], None)) == [
+        ("公司中标",),
+        ("球队夺冠",),
+    ]
