@@ -346,7 +346,7 @@ def test_score_finds_the_references_or_says_how_to_name_them(tmp_path):
 def test_a_labelled_table_gives_its_other_column_as_the_input(tmp_path):
     (path := tmp_path / "news.csv").write_text("标题,类别\n公司中标,财经\n球队夺冠,体育\n", "utf-8")
     columns = registry().load("task", "classify").columns
-    assert list(input_dataset(path, columns[:1], columns[-1:], None)) == [
+    assert list(input_dataset(path, columns[:1], columns[-1:], None).rows()) == [
         ("公司中标",),
         ("球队夺冠",),
     ]

@@ -8,8 +8,9 @@ from nlpkit.core.backend import Heads, Tensor
 from nlpkit.core.tokens import Array, Tokens, grid
 from nlpkit.plugins.backends.attention import Attention, offset_buckets
 from nlpkit.plugins.backends.cache import LaneCache
+from nlpkit.plugins.backends.host import aligned
 from nlpkit.plugins.backends.kernels.attention import Layout, attend, new_stores
-from nlpkit.plugins.backends.kernels.tiles import LOG2_E, aligned
+from nlpkit.plugins.backends.kernels.tiles import LOG2_E
 from nlpkit.plugins.backends.kernels.vectors import LANES
 
 if TYPE_CHECKING:

@@ -10,13 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nlpkit.core.arrays import Values
+from nlpkit.core.arrays import Arrays, Values
 from nlpkit.core.backbone import Backbone
 from nlpkit.core.backend import Tensor
 from nlpkit.core.task import Task
-from nlpkit.core.tokens import Array
-from nlpkit.helpers.padding import Grid
-from nlpkit.plugins.tasks.generation.alignment import LONGEST_RUN, run_lengths
+from nlpkit.core.tokens import Array, Tokens, grid
+from nlpkit.helpers.padding import Grid, padded
+from nlpkit.plugins.tasks.generation.alignment import LONGEST_RUN, Alignment, run_lengths
+from nlpkit.plugins.tasks.generation.layouts import Ids
 
 _BEHIND, _AHEAD = 3, 8
 _FIRST_OFFSET_CLASS = LONGEST_RUN + 1
@@ -61,6 +62,33 @@ class Pointer:
         self._weights = {
             name: task.add_parameter(f"copy.{name}", value) for name, value in initial.items()
         }
+
+    def whole(
+        self,
+        backbone: Backbone,
+        tokens: Tokens,
+        predicting: Array,
+        sources: Ids,
+        fed: Ids,
+        labels: Array,
+    ) -> tuple[Pointing, Values]:
+        """One pass over whole pairs. The labels share its upload, and come back on the device."""
+        ops, xp = self._ops, self._ops.arrays
+        # The alignment is a loop over the target, which costs a device more than it does the host.
+        counts = np.array([len(target) + 1 for target in fed])
+        alignment = Alignment.begin(Arrays(ops), sources).after(padded(fed))
+        kept = np.flatnonzero(np.arange(counts.max()) < counts[:, None])
+        cursors, recent = (part[kept] for part in alignment.places())
+        owners = np.arange(len(fed)).repeat(counts)
+        by_source = Grid.of(owners, len(fed))
+        cells = grid(tokens.starts, np.array([len(source) for source in sources]))[0]
+        ids, owners, cursors, recent, cells, predicting, labels = by_source.upload(
+            xp, alignment.sources, owners, cursors, recent, cells, predicting, labels
+        )
+        states = backbone.forward(tokens)
+        memory = ops.lower(ops.take(states, cells))
+        pointed = Sources(memory, by_source, xp.take(ids, owners), cursors, recent)
+        return self(ops.take(states, predicting), pointed), labels
 
     def __call__(self, states: Tensor, sources: Sources) -> Pointing:
         ops, xp, (count, longest) = self._ops, self._ops.arrays, sources.ids.shape

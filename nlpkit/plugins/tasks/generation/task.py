@@ -11,21 +11,17 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from nlpkit.core.arrays import Arrays
 from nlpkit.core.backbone import Backbone
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Decoder
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.task import Example, Export, Row, Task, TaskState
-from nlpkit.core.tokens import grid
-from nlpkit.helpers.padding import Grid, padded
 from nlpkit.helpers.text import IDEOGRAPH, TOKEN_SEPARATOR
 from nlpkit.plugins.backends.base import FrameworkBackend
 from nlpkit.plugins.decoders.search import SearchingDecoder
-from nlpkit.plugins.tasks.generation.alignment import Alignment
 from nlpkit.plugins.tasks.generation.batching import decode_all
-from nlpkit.plugins.tasks.generation.copying import Pointer, Sources, token_losses
+from nlpkit.plugins.tasks.generation.copying import Pointer, token_losses
 from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, PrefixLayout
 from nlpkit.plugins.tasks.generation.published import (
     GENERATION_KEYS,
@@ -246,7 +242,7 @@ class GeneratingTask(Task):
         return Example(Pair(source, target), tokens, weight=len(target) + 1, cut=cut)
 
     def loss(self, examples: Sequence[Example]) -> Tensor:
-        ops, xp, smoothing = self.backend, self.backend.arrays, self.settings.label_smoothing
+        ops, smoothing = self.backend, self.settings.label_smoothing
         pairs: list[Pair] = [example.data for example in examples]
         sources = self.enclosed([pair.source for pair in pairs])
         fed = [pair.target if pair.fed is None else pair.fed for pair in pairs]
@@ -256,22 +252,8 @@ class GeneratingTask(Task):
             states = self.backbone.forward(tokens, wanted=predicting)
             return ops.sum(token_losses(self.backbone, states, labels, smoothing))
 
-        # The alignment is a loop over the target, which costs a device more than it does the host.
-        counts = np.array([len(target) + 1 for target in fed])
-        alignment = Alignment.begin(Arrays(ops), sources).after(padded(fed))
-        kept = np.flatnonzero(np.arange(counts.max()) < counts[:, None])
-        cursors, recent = (part[kept] for part in alignment.places())
-        owners = np.arange(len(fed)).repeat(counts)
-        by_source = Grid.of(owners, len(fed))
-        cells = grid(tokens.starts, np.array([len(source) for source in sources]))[0]
-        ids, owners, cursors, recent, cells, predicting, labels = by_source.upload(
-            xp, alignment.sources, owners, cursors, recent, cells, predicting, labels
-        )
-        states = self.backbone.forward(tokens)
-        memory = ops.lower(ops.take(states, cells))
-        pointing = self.pointer(
-            ops.take(states, predicting),
-            Sources(memory, by_source, xp.take(ids, owners), cursors, recent),
+        pointing, labels = self.pointer.whole(
+            self.backbone, tokens, predicting, sources, fed, labels
         )
         return ops.sum(token_losses(self.backbone, pointing.states, labels, smoothing, pointing))
 
