@@ -24,6 +24,7 @@ from nlpkit.plugins.backends.kernels.tiles import (
     exp2,
     larger,
     multiply,
+    prefetch_vector,
     round_up,
 )
 from nlpkit.plugins.backends.kernels.vectors import (
@@ -34,7 +35,6 @@ from nlpkit.plugins.backends.kernels.vectors import (
     item_size,
     lane_numbers,
     load,
-    prefetch,
     store,
     supports,
     total,
@@ -171,7 +171,7 @@ def _count(tokens: Array, lane: int) -> int:
 def _fetch(left: Array, row: int, x: Array, token: int, at: int, width: int, scale: float) -> None:
     for j in range(0, width, LANES):
         store(left, (row, j), LANES, load(x, (token, at + j), width - j) * scale)
-        _prefetch_next_head(x, token, at + j, width)
+        prefetch_vector(x, token, at + j + team_size() * width)  # this thread's next head
 
 
 @inlined
@@ -183,13 +183,7 @@ def _write_value(
         if per_word == 2:
             value = with_half(load(values, (slot // 2, j), LANES), value, slot % 2)
         store(values, (slot // per_word, j), LANES, value)
-        _prefetch_next_head(x, token, at + j, width)
-
-
-@inlined
-def _prefetch_next_head(x: Array, token: int, at: int, width: int) -> None:
-    for line in range(0, LANES, 16):
-        prefetch(x, (token, at + team_size() * width + line))
+        prefetch_vector(x, token, at + j + team_size() * width)  # this thread's next head
 
 
 @inlined

@@ -23,7 +23,9 @@ from nlpkit.plugins.backends.kernels.tiles import (
     exp2,
     larger,
     multiply,
+    prefetch_vector,
     round_up,
+    smaller,
 )
 from nlpkit.plugins.backends.kernels.vectors import (
     HAS_VNNI,
@@ -31,7 +33,6 @@ from nlpkit.plugins.backends.kernels.vectors import (
     from_integers,
     full,
     highest,
-    if_above,
     item_size,
     load,
     rounded,
@@ -95,8 +96,8 @@ def _extremes(x: Array, row: int) -> tuple[float, float]:
     low = high = faults = full(0)
     for j in range(0, x.shape[1], LANES):
         values = load(x, (row, j), x.shape[1] - j)
-        low, high, faults = larger(low, 0 - values), larger(high, values), faults + values * 0
-    return total(faults) - highest(low), total(faults) + highest(high)
+        low, high, faults = smaller(low, values), larger(high, values), faults + values * 0
+    return total(faults) - highest(0 - low), total(faults) + highest(high)
 
 
 @inlined
@@ -166,13 +167,17 @@ def _linear(
             # Each of a panel's tiles prefetches a part of the next panel.
             fetch = (tiles + tile) * depth * LANES // tiles, LANES // tiles + 1
             count, column = min(ROWS, rows - tile * ROWS), panel * LANES
+            for n in range(count * (len(residual) > 0)):
+                prefetch_vector(residual, start + tile * ROWS + n, column)
             sums = multiply(left, tile * ROWS, count, panels[panel], 0, 4 // item_size(left), fetch)
             for n in range(count):
                 y, row = sums[n], tile * ROWS + n
                 if item_size(left) == 1:
                     y = from_integers(y) * load(terms, (_SCALE, column), LANES) * ranges[row, 1]
                     y = y + load(terms, (_SUM, column), LANES) * ranges[row, 0]
-                y = _activate(y + load(terms, (_BIAS, column), LANES), activation)
+                y = _activate(
+                    y + load(terms, (_BIAS, column), LANES), activation, item_size(left) == 1
+                )
                 if len(residual):
                     y = y + load(residual, (start + row, column), out.shape[1] - column)
                 store(out, (start + row, column), out.shape[1] - column, y)
@@ -189,22 +194,27 @@ def _convert(left: Array, ranges: Array, place: int, x: Array, row: int) -> None
         ranges[place, 0], ranges[place, 1] = low, step
     for j in range(0, x.shape[1], LANES):
         values = load(x, (row, j), x.shape[1] - j)
+        prefetch_vector(x, row + 2, j)
         if item_size(left) == 1:
-            values = rounded((values - low) * (1 / step))
-            values = if_above(values, 255, 255, larger(values, 0))
+            values = larger(smaller(rounded(values * (1 / step) - low / step), 255), 0)
         store(left, (place, j), LANES, values)
 
 
 @inlined
-def _activate(x: Vector, activation: int) -> Vector:
+def _activate(x: Vector, activation: int, roughly: bool) -> Vector:
     if not activation:
         return x
     if activation == _RELU:
         return larger(x, 0)
+    if activation == _GELU and roughly:
+        # Fitted to t Φ(-t) from 0 to 4. Its error of 2e-4 is far below a step of int8.
+        t = smaller(larger(x, 0 - x), 4)
+        series = ((0.0006374884 * t - 0.007300895) * t + 0.0279984) * t - 0.02705234
+        return larger(x, 0) - t * (4 - t) * ((series * t - 0.06659353) * t + 0.1251595)
     if activation == _GELU:
         # The polynomial is fitted to log2 Φ(-t) from 0 to 6, and gives gelu within 2e-7.
         t = larger(x, 0 - x)
-        t = if_above(t, 6, 6, t)
+        t = smaller(t, 6)
         series = ((2.7663986e-05 * t - 0.000720493914) * t + 0.00791633331) * t - 0.0531510914
         return larger(x, 0) - t * exp2(
             ((series * t - 0.458969843) * t - 1.1511367) * t - 0.999999351

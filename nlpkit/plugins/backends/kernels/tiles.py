@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from nlpkit.core.tokens import Array
-from nlpkit.plugins.backends.host import aligned as aligned
 from nlpkit.plugins.backends.kernels.launching import inlined
 from nlpkit.plugins.backends.kernels.vectors import (
     HAS_VNNI,
@@ -122,6 +121,17 @@ def _run(left: Array, row: int, k: int, factors: tuple[Vector, ...]) -> Vector:
 @inlined
 def larger(a: Vector, b: Vector) -> Vector:
     return if_above(b, a, b, a)
+
+
+@inlined
+def prefetch_vector(x: Array, row: int, column: int) -> None:
+    for line in range(0, LANES, 16):
+        prefetch(x, (row, column + line))
+
+
+@inlined
+def smaller(a: Vector, b: Vector) -> Vector:
+    return if_above(a, b, b, a)
 
 
 @inlined
