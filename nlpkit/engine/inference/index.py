@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import usearch.index
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
@@ -104,7 +103,7 @@ class Index:
         with self._writing() as database:
             self._match_stored(self._read_description())
             metric, _ = _METRICS[self._about["similarity"]]
-            vectors = usearch.index.Index(ndim=self.model.dimension, metric=metric, dtype="f32")
+            vectors = _vector_index()(ndim=self.model.dimension, metric=metric, dtype="f32")
             if (self.path / _VECTORS).exists():
                 vectors.load(self.path / _VECTORS)
             self._write_rows(database, entries, len(vectors))
@@ -253,7 +252,7 @@ def _changeable(model: Model) -> set[str]:
 def _open_vectors(path: Path) -> Any:
     try:
         # Windows can't replace a file that is mapped into memory.
-        vectors = usearch.index.Index.restore(path, view=os.name != "nt")
+        vectors = _vector_index().restore(path, view=os.name != "nt")
     except (OSError, RuntimeError, ValueError):
         vectors = None
     if vectors is None:
@@ -276,3 +275,10 @@ def _row_from_json(row: str) -> Any:
     if "\\ud" in row:
         return json.loads(json.dumps(json.loads(row), ensure_ascii=False).encode(errors="replace"))
     return json.loads(row)
+
+
+def _vector_index() -> Any:
+    """usearch makes its own OpenMP global, so it is imported after the framework has bound one."""
+    import usearch.index
+
+    return usearch.index.Index

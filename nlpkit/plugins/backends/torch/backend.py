@@ -1,6 +1,7 @@
 """The torch backend."""
 
 import atexit
+import ctypes
 import logging
 import os
 import threading
@@ -18,7 +19,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends.base import MOST_PINNED_BYTES, FrameworkBackend
 from nlpkit.plugins.backends.gpu.attention import Spans
-from nlpkit.plugins.backends.host import cpu_flags, has_bf16, keep_few_kernels
+from nlpkit.plugins.backends.host import aligned, cpu_flags, has_bf16, keep_few_kernels
 from nlpkit.plugins.backends.torch.arrays import TorchArrays
 from nlpkit.plugins.backends.torch.training import CrossEntropy, TorchAdamW
 
@@ -106,7 +107,13 @@ class TorchBackend(FrameworkBackend):
         return super()._prefers_kernels() and not uses_amx
 
     def openmp(self) -> tuple[str, Callable[[], int]]:
-        return torch._C.__file__, torch.get_num_threads
+        """torch binds to the first global OpenMP, which may be that of an earlier library."""
+        is_global = hasattr(ctypes.CDLL(None), "GOMP_parallel")
+        return "" if is_global else torch._C.__file__, torch.get_num_threads
+
+    def host_empty(self, rows: int, columns: int) -> Tensor:
+        # torch uses memalign, for which glibc can't reuse a freed block of just the same size.
+        return torch.from_numpy(aligned((rows, columns), np.float32))
 
     def host_view(self, x: Tensor) -> Array:
         view: Array = self.float32(x).contiguous().numpy()

@@ -93,7 +93,7 @@ class Alignment(State):
 def run_lengths(xp: Arrays, sources: Values, recent: Values) -> Values:
     """How many of a row's `recent` tokens, latest first, equal the source's before each column."""
     count, width = sources.shape
-    before = xp.arange(width)[:, None] + LONGEST_RUN - 1 - xp.arange(LONGEST_RUN)
+    before = xp.arange(LONGEST_RUN - 1 + width)[LONGEST_RUN - 1 :, None] - xp.arange(LONGEST_RUN)
     earlier = xp.concat([xp.full([count, LONGEST_RUN], _NO_TOKEN - 1), sources], 1)
     windows = xp.gather(earlier, before.reshape([1, -1])).reshape([count, width, -1])
     return xp.leading(windows == recent[:, None])

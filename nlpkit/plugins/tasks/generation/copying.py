@@ -82,45 +82,57 @@ class Pointer:
         owners = np.arange(len(fed)).repeat(counts)
         by_source = Grid.of(owners, len(fed))
         cells = grid(tokens.starts, np.array([len(source) for source in sources]))[0]
-        ids, owners, cursors, recent, cells, predicting, labels = by_source.upload(
-            xp, alignment.sources, owners, cursors, recent, cells, predicting, labels
+        wanted = [cells.ravel(), by_source.spread(predicting, Arrays(ops).take).ravel()]
+        ids, owners, cursors, recent, labels = by_source.upload(
+            xp, alignment.sources, owners, cursors, recent, labels
         )
-        states = backbone.forward(tokens)
-        memory = ops.lower(ops.take(states, cells))
+        states = ops.lower(backbone.forward(tokens, wanted=np.concatenate(wanted)))
+        memory, states = ops.split(states, list(map(len, wanted)))
+        memory = memory.reshape([*cells.shape, -1])
         pointed = Sources(memory, by_source, xp.take(ids, owners), cursors, recent)
-        return self(ops.take(states, predicting), pointed), labels
+        return self._point(states, pointed), labels
 
     def __call__(self, states: Tensor, sources: Sources) -> Pointing:
-        ops, xp, (count, longest) = self._ops, self._ops.arrays, sources.ids.shape
-        columns, firsts = xp.arange(longest), xp.arange(count)[:, None] * _CLASSES
+        return self._point(sources.grid.spread(self._ops.lower(states), self._ops.take), sources)
+
+    def _point(self, states: Tensor, sources: Sources) -> Pointing:
+        """`states` has one for each cell of the grid, in the low precision."""
+        ops, grid, scale = self._ops, sources.grid, self._width**-0.5
+        (lines, each), longest = grid.shape, sources.ids.shape[1]
+        cells, mask = self._classes(sources)
+        states = states.reshape([lines * each, -1])
+        memory = sources.memory.reshape([lines, 1, longest, -1])
+
+        def steered(name: str, states: Tensor) -> tuple[Tensor, Tensor]:
+            """The queries, and what the alignment adds to their scores."""
+            weights = self._weights
+            queries = ops.linear(states, weights[f"{name}.query"]).reshape([lines, 1, each, -1])
+            by_class = ops.linear(states, weights[f"{name}.classes"], weights[f"{name}.prior"])
+            bias = ops.sum(ops.take(ops.float32(by_class).reshape([-1, 1]), cells), axis=2)
+            return queries, bias.reshape(mask.shape) + mask
+
+        queries, bias = steered("read", states)
+        context = ops.dot_product(queries, memory, memory, ops.lower(bias), scale)
+        states = states + ops.linear(context.reshape(states.shape), self._weights["context"])
+        queries, bias = steered("point", states)
+        weights = ops.softmax(ops.float32(ops.matmul(queries, memory, True)) * scale + bias)
+        states, weights = (
+            grid.collect(x.reshape([lines, each, -1]), ops.take) for x in (states, weights)
+        )
+        return Pointing(states, weights, sources.ids)
+
+    def _classes(self, sources: Sources) -> tuple[Values, Tensor]:
+        """Each source token's two cells in a table of [predictions, classes], and its mask."""
+        xp, (lines, each), longest = self._ops.arrays, sources.grid.shape, sources.ids.shape[1]
+        columns, runs = xp.arange(longest), run_lengths(xp, sources.ids, sources.recent)
         offsets = (columns - sources.cursors[:, None]).clip(-_BEHIND, _AHEAD)
         is_start = columns == 0
         offsets = xp.where(is_start, _START_CLASS, offsets + (_BEHIND + _FIRST_OFFSET_CLASS))
-        cells = firsts + run_lengths(xp, sources.ids, sources.recent), firsts + offsets
-        mask = xp.tensor(xp.where((sources.ids >= 0) | is_start, 0.0, -np.inf))
-
-        context = self._times(self._attend("read", states, sources, cells, mask), sources, False)
-        states = states + ops.float32(ops.linear(context, self._weights["context"]))
-        return Pointing(states, self._attend("point", states, sources, cells, mask), sources.ids)
-
-    def _attend(
-        self, name: str, states: Tensor, sources: Sources, cells: tuple[Values, ...], mask: Tensor
-    ) -> Tensor:
-        ops, weights, states = self._ops, self._weights, self._ops.lower(states)
-        queries = ops.linear(states, weights[f"{name}.query"])
-        scores = ops.float32(self._times(queries, sources, True)) * self._width**-0.5
-        by_class = ops.linear(states, weights[f"{name}.classes"], weights[f"{name}.prior"])
-        table = ops.float32(by_class).reshape([-1, 1])
-        for index in cells:
-            scores = scores + ops.take(table, index).reshape(mask.shape)
-        return ops.softmax(scores + mask)
-
-    def _times(self, x: Tensor, sources: Sources, transposed: bool) -> Tensor:
-        """Each prediction's row, by its own source's states."""
-        ops, grid = self._ops, sources.grid
-        return grid.collect(
-            ops.matmul(grid.spread(x, ops.take), sources.memory, transposed), ops.take
-        )
+        classes = xp.concat([runs[:, None], offsets[:, None]], 1)
+        mask = xp.where((sources.ids >= 0) | is_start, 0.0, -np.inf)
+        classes, mask = (sources.grid.spread(x, xp.take) for x in (classes, mask))
+        cells = classes + xp.arange(lines * each).reshape([lines, each, 1, 1]) * _CLASSES
+        return cells, xp.tensor(mask.reshape([lines, 1, each, longest]))
 
 
 def _prior(start_score: float) -> Array:
@@ -149,9 +161,9 @@ def token_losses(
         losses = ops.cross_entropy(logits, labels)
     if pointing is not None:
         xp = ops.arrays
-        is_label = xp.tensor(xp.where(pointing.ids == labels[:, None], 1.0, 0.0))
-        generated = _generating(backbone, pointing.weights).reshape([-1]) * ops.exp(-losses)
-        losses = -ops.log(ops.sum(pointing.weights * is_label) + generated + _TINY)
+        is_label = xp.tensor(xp.where(pointing.ids[:, 1:] == labels[:, None], 1.0, 0.0))
+        chances = ops.concat([ops.exp(-losses).reshape([-1, 1]), is_label], axis=1)
+        losses = -ops.log(ops.sum(pointing.weights * chances) + _TINY)
     return losses * (1 - smoothing) + uniform * smoothing if smoothing else losses
 
 
@@ -167,8 +179,3 @@ def mixed_scores(backbone: Backbone, pointing: Pointing) -> Tensor:
         return generated
 
     return ops.log(xp.edit(ops.softmax(ops.float32(backbone.logits(pointing.states))), mix))
-
-
-def _generating(backbone: Backbone, weights: Tensor) -> Tensor:
-    ops, (count, longest) = backbone.backend, weights.shape
-    return ops.take(weights.reshape([-1, 1]), ops.arrays.arange(count) * longest)
