@@ -100,20 +100,23 @@ def test_norms_of_any_width(backend_name, seed, width, centres):
     width=st.sampled_from([1, 7, 32, 64, 81]),
     masked=st.booleans(),
     biased=st.booleans(),
+    key_heads=st.sampled_from([1, 2, 4]),
 )
-def test_attention_under_any_visibility(ops, seed, lengths, width, masked, biased):
+def test_attention_under_any_visibility(ops, seed, lengths, width, masked, biased, key_heads):
     rng, count = np.random.default_rng(seed), sum(lengths)
     tokens = Tokens.bidirectional([[0] * length for length in lengths])
     if masked:
         tokens = replace(
             tokens, levels=rng.integers(4, size=count), reaches=rng.integers(4, size=count)
         )
-    qkv, bias = normal(rng, (count, 9 * width), (5, 3))
-    heads = Heads(3, width**-0.5, *((ops.tensor(bias), lambda offsets: offsets % 5) * biased))
+    qkv, bias = normal(rng, (count, (4 + 2 * key_heads) * width), (5, 4))
+    heads = Heads(4, width**-0.5, *((ops.tensor(bias), lambda offsets: offsets % 5) * biased))
+    object.__setattr__(heads, "key_count", key_heads)
     with ops.inference():
         found = ops.numpy(ops.attention(ops.tensor(qkv), ops.plan_attention(tokens, heads), 0))
 
-    queries, keys, values = qkv.astype("f8").reshape(count, 3, 3, width).transpose(1, 2, 0, 3)
+    queries, both = np.split(qkv.astype("f8").reshape(count, -1, width).swapaxes(0, 1), [4])
+    keys, values = np.split(both.repeat(4 // key_heads, axis=0), 2)
     scores = queries @ keys.transpose(0, 2, 1) * heads.scale
     scores += biased * bias.T[:, (tokens.positions - tokens.positions[:, None]) % 5]
     sees = (tokens.levels <= tokens.reaches[:, None]) | np.eye(count, dtype=bool)

@@ -1,8 +1,9 @@
-"""Attention straight over packed tokens. Each head of each lane is one thread's task.
+"""Attention straight over packed tokens. Each key head of each lane is one thread's task.
 
 A head's keys are stored transposed, in blocks of LANES slots, and its values as they come. Both
 products are then `multiply`. The stores hold words: a float32, or a pair of bf16 that are summed
-together, so two features of a key or two slots of a value.
+together, so two features of a key or two slots of a value. The query heads that share a key head
+also share a tile.
 """
 
 from typing import NamedTuple
@@ -49,6 +50,7 @@ class Layout(NamedTuple):
     """A lane is a sequence, or the beams that share one. LANES, in contrast, is a vector's size."""
 
     heads: int
+    key_heads: int
     scale: float
     token_counts: tuple[int, int]
     """The number of queries, and of arrivals."""
@@ -91,7 +93,7 @@ def attend(
     threads, width = most_threads(), out.shape[1] // layout.heads
     if out.shape[1] % layout.heads or (len(queries), len(memory)) != layout.token_counts:
         raise ValueError(f"{queries.shape} and {memory.shape} don't fit the plan")
-    if len(memory) and memory.shape[1] < 2 * out.shape[1]:
+    if len(memory) and memory.shape[1] < 2 * layout.key_heads * width:
         raise ValueError(f"{memory.shape} doesn't fit queries of {out.shape}")
     # The 32 spare columns stop the rows from mapping to the same set of the CPU's cache.
     shape = threads * ROWS, round_up(max(layout.slot_count, width)) + 32
@@ -117,16 +119,14 @@ def _attend(
     layout: Layout,
 ) -> None:
     """Each thread has rows to multiply in `left`, and a row of `key`, which `words` views."""
-    heads, me, per_word = layout.heads, thread_number(), 4 // item_size(key)
-    mine = me * ROWS
-    width = out.shape[1] // heads
+    heads, me, per_word = layout.key_heads, thread_number(), 4 // item_size(key)
+    mine, group, width = me * ROWS, layout.heads // heads, out.shape[1] // layout.heads
     depth = (width + per_word - 1) // per_word
     for task in range(me, len(layout.lengths) * heads, team_size()):
         lane, head = divmod(task, heads)
         place = (lane, head) if keeps else (me, 0)
         keys, values, length = all_keys[place], all_values[place], layout.lengths[lane]
-        at = head * width
-        key_at = memory.shape[1] - 2 * out.shape[1] + at
+        key_at = memory.shape[1] - (2 * heads - head) * width
         if not keeps and length % per_word:  # or the last task's NaN would stay in half a word
             for j in range(0, width, LANES):
                 store(values, (length // per_word, j), LANES, full(0))
@@ -135,13 +135,14 @@ def _attend(
             _fetch(key, me, memory, token, key_at, width, 1.0)
             for k in range(depth):
                 keys[np.uint64(slot // LANES * depth + k), slot % LANES] = words[np.uint64(me), k]
-            _write_value(values, slot, per_word, memory, token, key_at + out.shape[1], width)
-        count = _count(layout.queries, lane)
+            _write_value(values, slot, per_word, memory, token, key_at + heads * width, width)
+        count = _count(layout.queries, lane) * group
         for first in range(0, count, ROWS):
-            tokens = layout.queries[lane, first : min(first + ROWS, count)]
-            rows = len(tokens)
-            for row, token in enumerate(tokens):
-                _fetch(left, mine + row, queries, token, at, width, layout.scale * LOG2_E)
+            rows = min(ROWS, count - first)
+            for row in range(rows):
+                column, own = _query(first + row, head, group)
+                token, scale = layout.queries[lane, column], layout.scale * LOG2_E
+                _fetch(left, mine + row, queries, token, own * width, width, scale)
             # A cache comes from main memory, so this thread's next head is fetched meanwhile.
             skip = team_size() * (keeps and not first)
             for j in range(0, length, LANES):
@@ -150,13 +151,23 @@ def _attend(
                 for row in range(rows):
                     store(scores, (mine + row, j), LANES, sums[row])
             for row in range(rows):
-                _softmax(left, scores, mine + row, layout, lane, head, first + row)
+                column, own = _query(first + row, head, group)
+                _softmax(left, scores, mine + row, layout, lane, own, column)
             for j in range(0, width, LANES):
                 read = values[: (length + per_word - 1) // per_word]
                 fetch = skip * values.size + j * len(read), LANES
                 sums = multiply(left, mine, rows, read, j, per_word, fetch)
-                for row, token in enumerate(tokens):
-                    store(out, (token, at + j), width - j, sums[row] * scores[mine + row, 0])
+                for row in range(rows):
+                    column, own = _query(first + row, head, group)
+                    at = layout.queries[lane, column], own * width + j
+                    store(out, at, width - j, sums[row] * scores[mine + row, 0])
+
+
+@inlined
+def _query(number: int, key_head: int, group: int) -> tuple[int, int]:
+    """The column and the head of a key head's query of this number."""
+    column = number if group == 1 else number // group
+    return column, (key_head - column) * group + number
 
 
 @inlined

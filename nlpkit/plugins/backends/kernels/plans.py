@@ -78,7 +78,7 @@ class KernelAttention(Attention):
             np.ascontiguousarray, (cells, cells, slots, lengths, sees.view(np.uint8), *bias)
         )
         counts = len(tokens.ids), len(tokens.ids)
-        layout = Layout(heads.count, float(heads.scale), counts, key_positions.shape[1], *arrays)
+        layout = Layout(*_sizes(heads), counts, key_positions.shape[1], *arrays)
         return _Batch(layout, cache, ("keys", "values"))
 
     def plan_cross(
@@ -94,13 +94,18 @@ class KernelAttention(Attention):
             if cache:
                 cache.memory_lengths = memory_lengths
         counts = int(lengths.sum()), int((arrivals >= 0).sum())
-        sizes = heads.count, float(heads.scale), counts, int(memory_lengths.max())
+        sizes = *_sizes(heads), counts, int(memory_lengths.max())
         arrays = queries, arrivals, slots, memory_lengths.copy(), _SEES_ALL, *_NO_BIAS
         return _Batch(Layout(*sizes, *arrays), cache, ("memory keys", "memory values"))
 
     def attend(self, qkv: Tensor, layout: _Batch, layer: int, dropout: float) -> Tensor:
         rows = self._view(qkv)
-        return self._run(layout, layer, rows, rows, rows.shape[1] // 3)
+        heads, key_heads = layout.layout[:2]
+        if rows.shape[1] % (heads + 2 * key_heads):
+            raise ValueError(f"{rows.shape} and {heads} heads don't fit")
+        return self._run(
+            layout, layer, rows, rows, rows.shape[1] * heads // (heads + 2 * key_heads)
+        )
 
     def attend_cross(
         self, queries: Tensor, memory: Tensor | None, layout: _Batch, layer: int, dropout: float
@@ -113,13 +118,17 @@ class KernelAttention(Attention):
         if batch.cache:
             known, keys = batch.cache.stores, [(layer, name) for name in batch.store_names]
             if keys[0] not in known:
-                shape = len(layout.lengths), layout.heads, layout.slot_count
+                shape = len(layout.lengths), layout.key_heads, layout.slot_count
                 made = new_stores(*shape, width // layout.heads, self._in_bf16)
                 known.update(zip(keys, made, strict=True))
             stores = [known[key] for key in keys]
         out = self._backend.host_empty(len(queries), width)
         attend(self._in_bf16, self._view(out), queries, memory, layout, stores)
         return out
+
+
+def _sizes(heads: Heads) -> tuple[int, int, float]:
+    return heads.count, getattr(heads, "key_count", None) or heads.count, float(heads.scale)
 
 
 def _in_order(lengths: Array) -> tuple[Array, Array]:
