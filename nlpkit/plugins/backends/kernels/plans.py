@@ -51,6 +51,8 @@ class _Batch(NamedTuple):
 class KernelAttention(Attention):
     """It reads the packed tokens as they are, with no padding. It only predicts."""
 
+    groups_heads = True
+
     def __init__(self, backend: "FrameworkBackend", in_bf16: bool) -> None:
         self._backend, self._view, self._in_bf16 = backend, backend.host_view, in_bf16
 
@@ -68,6 +70,9 @@ class KernelAttention(Attention):
             # A slot has always been written before a later one is.
             seen = (sees & (cells >= 0)[:, :, None]).any(axis=1)
             lengths = (seen * np.arange(1, seen.shape[1] + 1)).max(axis=1)
+        if (window := getattr(heads, "window", None)) is not None:
+            near = abs(key_positions[:, None] - tokens.positions[cells][..., None]) <= window
+            sees = sees & near if sees.size else near
         bias: Any = _NO_BIAS
         if heads.bias is not None and heads.bucket is not None:
             least, buckets = offset_buckets(heads.bucket, tokens.positions, key_positions)
