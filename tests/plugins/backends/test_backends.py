@@ -209,6 +209,23 @@ def test_the_fused_losses_have_the_gradients_of_their_formulas(backend):
     np.testing.assert_allclose(backend.numpy(logits.grad), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(131, 1100, 130), (700, 129, 523)])
+def test_training_on_amd_takes_the_kernels_product(rows, inputs, outputs, monkeypatch):
+    ops, rng = make_backend("torch"), np.random.default_rng(0)
+    if not ops._kernels:
+        pytest.skip("this CPU doesn't run the kernels")
+    monkeypatch.setattr("nlpkit.plugins.backends.torch.backend.cpu_flags", lambda: {"AuthenticAMD"})
+    shapes = (rows, inputs), (outputs, inputs), (outputs,), (rows, outputs)
+    x, weight, bias, upstream = (rng.normal(size=shape).astype("f4") for shape in shapes)
+    tensors = list(map(ops.parameter, (x, weight, bias)))
+    with ops.training(0):
+        (y := ops.linear(*tensors)).backward(ops.tensor(upstream))
+    assert "KernelLinear" in y.grad_fn.name()
+    wanted = x @ weight.T + bias, upstream @ weight, upstream.T @ x, upstream.sum(0)
+    for found, own in zip([y, *(tensor.grad for tensor in tensors)], wanted, strict=True):
+        np.testing.assert_allclose(ops.numpy(found), own, atol=1e-3)
+
+
 def test_making_tensors_leaks_nothing(backend_name):
     backend, ids = make_backend(backend_name), np.arange(3)
     before = sys.getallocatedblocks()

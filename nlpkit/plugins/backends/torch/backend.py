@@ -21,11 +21,12 @@ from nlpkit.plugins.backends.base import MOST_PINNED_BYTES, FrameworkBackend
 from nlpkit.plugins.backends.gpu.attention import Spans
 from nlpkit.plugins.backends.host import aligned, cpu_flags, has_bf16, keep_few_kernels
 from nlpkit.plugins.backends.torch.arrays import TorchArrays
-from nlpkit.plugins.backends.torch.training import CrossEntropy, TorchAdamW
+from nlpkit.plugins.backends.torch.training import CrossEntropy, KernelLinear, TorchAdamW
 
 logger = logging.getLogger(__name__)
 
 _capturing = threading.Lock()
+_LEAST_KERNEL_SIDE = 128  # A narrower product doesn't repay packing its operands.
 
 if hasattr(os, "register_at_fork"):
     # A forked child would wait for ever for its parent's OpenMP threads.
@@ -252,8 +253,16 @@ class TorchBackend(FrameworkBackend):
         if kernels := self._active_kernels():
             return kernels.linear(x, weight, bias, activation)
         bias = None if bias is None else self.mixed.lowered(bias)
-        y = functional.linear(self.cast(x, self._dtype), self.mixed.lowered(weight), bias)
-        return self._activations[activation](y)
+        x, weight = self.cast(x, self._dtype), self.mixed.lowered(weight)
+        is_large = x.ndim == 2 and min(len(x), *weight.shape) >= _LEAST_KERNEL_SIDE
+        linear = KernelLinear.apply if is_large and self._trains_on_kernels else functional.linear
+        return self._activations[activation](linear(x, weight, bias))
+
+    @cached_property
+    def _trains_on_kernels(self) -> bool:
+        """torch multiplies float32 with MKL, which is slow on AMD's CPUs."""
+        is_slow = self.precision == "fp32" and "AuthenticAMD" in cpu_flags()
+        return is_slow and self._kernels is not None
 
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
         b = self.lower(b)

@@ -42,6 +42,33 @@ class TorchAdamW(ClippedAdamW):
                 )
 
 
+class KernelLinear(torch.autograd.Function):  # type: ignore[misc]
+    """A float32 linear layer, on nlpkit's own matrix product."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(x, weight)
+        return _product(x, weight, False, True, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = context.saved_tensors, context.needs_input_grad
+        return (
+            _product(gradient, weight, False, False) if needs[0] else None,
+            _product(gradient, x, True, False) if needs[1] else None,
+            gradient.sum(0) if needs[2] else None,
+        )
+
+
+def _product(a: Tensor, b: Tensor, flips_a: bool, flips_b: bool, bias: Tensor = None) -> Tensor:
+    from nlpkit.plugins.backends.kernels.product import product  # Numba is slow to import.
+
+    out = a.new_empty(a.shape[flips_a], b.shape[not flips_b])
+    left, right, added = (x if x is None else x.detach().contiguous().numpy() for x in (a, b, bias))
+    product(out.numpy(), left, right, flips_a, flips_b, added)
+    return out
+
+
 class CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
     """The forward pass keeps the probabilities, which then become the gradient in place."""
 
