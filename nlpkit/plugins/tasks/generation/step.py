@@ -103,7 +103,8 @@ class CachedStep(Step, State):
         banned_ids: Sequence[int],
     ) -> None:
         self.backend, self.layout = backbone.backend, layout
-        self.sources = sources
+        self.sources = self._read = sources
+        """A task may narrow `sources` to the part that an output draws on."""
         self.limits = limits
         self.end_id, *self.other_end_ids = end_ids
         self.banned_ids = banned_ids
@@ -120,16 +121,16 @@ class CachedStep(Step, State):
 
     def start(self) -> Tensor:
         ops, xp, layout = self.backend, self._xp, self.layout
-        tokens, predicting = layout.whole(self.sources, [[] for _ in self.sources])
+        tokens, predicting = layout.whole(self._read, [[] for _ in self._read])
         states = self._backbone.forward(tokens, self._cache, None if self._pointer else predicting)
-        source_lengths = np.array([len(source) for source in self.sources])
+        source_lengths = np.array([len(source) for source in self._read])
         lengths = source_lengths * layout.shares_positions + len(layout.opening)
         self._cache.lengths = xp.asarray(lengths) if self.on_device else lengths
         if self._pointer:
             cells = grid(tokens.starts, source_lengths)[0]
             spare = xp.bucket(cells.shape[1], LEAST_WIDTH) - cells.shape[1]
             memory = ops.take(ops.lower(states), np.pad(cells, ((0, 0), (0, spare))))
-            self._copier = _Copier(self._pointer, self._backbone, memory, self.sources)
+            self._copier = _Copier(self._pointer, self._backbone, memory, self._read)
             states = ops.take(states, predicting)
         return self._scores(states, None)
 
