@@ -24,7 +24,7 @@ PerBatch: TypeAlias = Callable[[list["Framed"]], Results | Callable[[], Results]
 # A device works on this many inputs while the host tokenizes as many more.
 _OVERLAPPED_INPUTS = 2048
 # Beyond this a batch's activations leave the CPU's caches, and memory grows for nothing.
-_MOST_TOKENS = {"cpu": 768, "gpu": 65536}
+_MOST_TOKENS = {"cpu": 1536, "gpu": 65536}
 # Normalising can lengthen a text, so a byte may make more than one token.
 _MOST_TOKENS_A_BYTE = 2
 
