@@ -43,6 +43,10 @@ class Arrays:
     def asarray(self, x: Array | Values) -> Values:
         return self.upload(x)[0] if isinstance(x, np.ndarray) else x
 
+    def constant(self, array: Array) -> Values:
+        """One of a model's few fixed arrays. It is uploaded only the first time."""
+        return array
+
     def host(self, x: Values) -> Array:
         """Read an array. On a device, this waits for all the work before it."""
         return np.asarray(x)
@@ -90,6 +94,9 @@ class Arrays:
     def integers(self, x: Values) -> Values:
         return x.astype(np.int64)
 
+    def floats(self, x: Values) -> Values:
+        return x.astype(np.float32)
+
     def doubles(self, x: Values) -> Values:
         return x.astype(np.float64)
 
@@ -136,6 +143,12 @@ class Arrays:
 
     def expm1(self, x: Values) -> Values:
         return np.expm1(x)
+
+    def cos(self, x: Values) -> Values:
+        return np.cos(x)
+
+    def sin(self, x: Values) -> Values:
+        return np.sin(x)
 
     def log(self, x: Values) -> Values:
         return np.log(x)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nlpkit.core import settings
-from nlpkit.core.arrays import Arrays
+from nlpkit.core.arrays import Arrays, Values
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
 
@@ -26,6 +26,37 @@ class Heads:
     """A relative position bias, [buckets, heads], which is added to the scores."""
     bucket: Callable[[Array], Array] | None = None
     """Maps a key's position minus the query's to a row of `bias`."""
+    key_count: int | None = None
+    """The heads of the keys and of the values, if each serves a group of the queries' heads."""
+    window: int | None = None
+    """The greatest distance, in positions, at which a token is seen."""
+
+    @property
+    def keys(self) -> int:
+        return self.key_count or self.count
+
+    def within_window(self, queries: Values, keys: Values) -> Values:
+        """Whether these positions are near enough. The two arrays are broadcast."""
+        return (keys >= queries - self.window) & (keys <= queries + self.window)
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Rotary positions: each pair of a head's features turns by its frequency at each position."""
+
+    frequencies: Array
+    gain: float = 1.0
+    """It multiplies the turned queries and keys."""
+    interleaved: bool = False
+    """Whether a pair is two neighbours, and not one feature from each half of the head."""
+
+
+class HeadNorms(NamedTuple):
+    """The weights of RMSNorms over each head of the queries and of the keys."""
+
+    queries: Tensor
+    keys: Tensor
+    eps: float
 
 
 class Cache(ABC):
@@ -237,7 +268,25 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(self, qkv: Tensor, plan: Any, layer: int, dropout: float = 0.0) -> Tensor:
-        """Scaled dot-product self-attention: [tokens, 3 * width] → [tokens, width]."""
+        """Scaled dot-product self-attention: [tokens, 3 * width] → [tokens, width].
+
+        With grouped heads, the keys and the values are narrower than the queries.
+        """
+
+    def plan_rotation(self, positions: Values, rotary: Rotary) -> Any:
+        """Work out once what every layer's `rotate` needs.
+
+        A backend that has this also honours `Heads.key_count` and `Heads.window`.
+        """
+        raise NlpkitError("This backend has no rotary positions. Use --backend torch or paddle.")
+
+    def rotate(self, qkv: Tensor, plan: Any, heads: Heads, norms: HeadNorms | None) -> Tensor:
+        """Normalize the queries and keys, if there are norms, and turn them. It may overwrite."""
+        raise NotImplementedError
+
+    def gated(self, x: Tensor, activation: str) -> Tensor:
+        """The first half of each row, activated, times the second half."""
+        raise NotImplementedError
 
     @abstractmethod
     def plan_cross_attention(

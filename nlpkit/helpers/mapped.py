@@ -7,8 +7,10 @@ read again, even after the file has been deleted or replaced by renaming.
 import mmap
 import os
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
 
@@ -78,18 +80,19 @@ def _owner(array: Any) -> Any:
 
 
 class StoredWeight:
-    """Arrays of one shape and any type, to be stacked in float32, but not yet read."""
+    """Arrays of any type, to be stacked in float32, but not yet read."""
 
     def __init__(self, parts: Sequence[Array]) -> None:
-        self._parts, self._part_rows = parts, len(parts[0])
-        self.shape = (len(parts) * self._part_rows, *parts[0].shape[1:])
-        self.block_rows = max(1, BLOCK_BYTES * self._part_rows // (4 * parts[0].size))
+        self._parts, self._starts = parts, [0, *accumulate(map(len, parts))]
+        self.shape = (self._starts[-1], *parts[0].shape[1:])
+        self.block_rows = max(1, BLOCK_BYTES * len(parts[0]) // (4 * parts[0].size))
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
         found, row = np.empty((stop - start, *self.shape[1:]), np.float32), start
         while row < stop:
-            n, first = divmod(row, self._part_rows)
+            n = bisect_right(self._starts, row) - 1
+            first = row - self._starts[n]
             block = self._parts[n][first : first + min(stop - row, self.block_rows)]
             with reading(block):
                 found[row - start : row - start + len(block)] = block

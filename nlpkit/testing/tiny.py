@@ -30,13 +30,17 @@ _BART = {
     "decoder_start_token_id": 0,
 }
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+_LLAMA = _ENCODER | {"num_key_value_heads": 2, "head_dim": 16}
 
 TINY_CONFIGS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("bert", "ernie", "roberta", "xlm-roberta", "electra"), _ENCODER),
+    **dict.fromkeys(("bert", "ernie", "roberta", "xlm-roberta", "electra", "mpnet"), _ENCODER),
+    "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
+    "modernbert": _ENCODER | {"local_attention": 8},
     **dict.fromkeys(("pegasus", "bart"), _BART),
     "t5": _T5,
     "mt5": _T5 | {"tie_word_embeddings": False},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256},
+    **dict.fromkeys(("qwen3", "qwen2", "llama", "ernie4_5"), _LLAMA),
 }
 """Sizes for each built-in `model_type`."""
 

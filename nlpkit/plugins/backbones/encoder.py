@@ -1,5 +1,6 @@
 """The post-LN Transformer encoder of BERT, ERNIE, RoBERTa, XLM-R and ELECTRA."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -10,8 +11,9 @@ from nlpkit.core.backbone import Changes, Checkpoint, task_head
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Array, Tokens
+from nlpkit.plugins.backbones.heads import ENCODER_CLASS_ENDINGS
 from nlpkit.plugins.backbones.transformer import Config, Design, Find, Transformer
-from nlpkit.plugins.backbones.weights import Weight, WeightTable
+from nlpkit.plugins.backbones.weights import Renames, Weight, WeightTable, renamed
 
 # The language-model head: its transform, its norm, its output layer, and where its bias is kept.
 _HEADS = {
@@ -22,6 +24,7 @@ _HEADS = {
         "cls.predictions",
     ),
     "roberta": ("lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "lm_head"),
+    "distilbert": ("vocab_transform", "vocab_layer_norm", "vocab_projector", "vocab_projector"),
     "electra": (
         "generator_predictions.dense",
         "generator_predictions.LayerNorm",
@@ -58,13 +61,7 @@ _ERNIE_FOR_GENERATION = (
     (r"^cls\.predictions\.transform\.LayerNorm", "mlm_ln"),
     (r"^cls\.predictions\.bias", "mlm_bias"),
 )
-_CLASS_NAMES = {"xlm-roberta": "XLMRoberta"}
-_CLASS_ENDINGS = {
-    "": "Model",
-    "lm": "ForMaskedLM",
-    "classify": "ForSequenceClassification",
-    "tag": "ForTokenClassification",
-}
+_CLASS_NAMES = {"xlm-roberta": "XLMRoberta", "distilbert": "DistilBert", "mpnet": "MPNet"}
 _TASKS = "embeddings.task_type_embeddings"
 
 
@@ -90,7 +87,8 @@ class EncoderConfig(Config):
 
     @property
     def family(self) -> str:
-        return {"ernie": "bert", "xlm-roberta": "roberta"}.get(self.model_type, self.model_type)
+        kin = {"ernie": "bert", "xlm-roberta": "roberta", "mpnet": "roberta"}
+        return kin.get(self.model_type, self.model_type)
 
     @property
     def first_position(self) -> int:
@@ -110,6 +108,9 @@ class Encoder(Transformer):
         ((r"decoder\.weight", "decoder_weight"),),
     )
     assumed: ClassVar[dict[str, Any]] = {"is_decoder": False, "task_id": 0, "pool_act": "tanh"}
+    own_names: ClassVar[Renames] = ()
+    """How the names of the layers' weights differ from BERT's."""
+    has_segments: ClassVar[bool] = True
     config: EncoderConfig
 
     @classmethod
@@ -148,7 +149,7 @@ class Encoder(Transformer):
             config.layer_norm_eps,
             config.hidden_dropout_prob,
             config.attention_probs_dropout_prob,
-            segment_count=config.type_vocab_size,
+            segment_count=config.type_vocab_size if self.has_segments else 1,
         )
 
     def weight_table(self, find: Find, changes: Changes) -> WeightTable:
@@ -159,7 +160,7 @@ class Encoder(Transformer):
         for ours, theirs, count in (
             ("words", "word", config.vocab_size),
             ("positions", "position", config.max_position_embeddings),
-            ("segments", "token_type", config.type_vocab_size),
+            ("segments", "token_type", config.type_vocab_size * self.has_segments),
             ("tasks", "task_type", config.task_type_vocab_size if config.use_task_id else 0),
         ):
             if count:
@@ -176,6 +177,9 @@ class Encoder(Transformer):
             table.linear(f"{n}.expand", [f"{layer}.intermediate.dense"], inner, width)
             table.linear(f"{n}.contract", [f"{layer}.output.dense"], width, inner)
             table.norm(f"{n}.output_norm", f"{layer}.output.LayerNorm", width)
+        for ours, weight in table.items():
+            names = tuple(renamed(name, self.own_names) for name in weight.names)
+            table[ours] = replace(weight, names=names)
         if changes.lm_head:
             transform, norm, output, bias_owner = _HEADS[config.family]
             table.linear("head.transform", [transform], embedding, width)
@@ -210,7 +214,9 @@ class Encoder(Transformer):
 
     def embed(self, tokens: Tokens, side: str) -> Tensor:
         config = self.config
-        states = self.lookup("words", tokens.ids) + self.lookup("segments", tokens.segments)
+        states = self.lookup("words", tokens.ids)
+        if self.has_segments:
+            states = states + self.lookup("segments", tokens.segments)
         first = config.first_position
         states = states + self.lookup(
             "positions", tokens.positions + first if first else tokens.positions
@@ -223,7 +229,7 @@ class Encoder(Transformer):
         return states
 
     def logits(self, states: Tensor) -> Tensor:
-        activation = self.activation if self.config.family == "bert" else "gelu"
+        activation = self.activation if self.config.family in ("bert", "distilbert") else "gelu"
         states = self.norm("head.norm", self.linear("head.transform", states, activation))
         return super().logits(states)
 
@@ -234,7 +240,7 @@ class Encoder(Transformer):
         if config.use_task_id and config.model_type != "ernie":
             raise NlpkitError(f"{config.model_type} has no task embeddings outside nlpkit.")
         name = _CLASS_NAMES.get(config.model_type, config.model_type.title())
-        changed: dict[str, Any] = {"architectures": [name + _CLASS_ENDINGS[head]]}
+        changed: dict[str, Any] = {"architectures": [name + ENCODER_CLASS_ENDINGS[head]]}
         if config.family == "electra":  # whose default isn't the hidden size
             changed["embedding_size"] = config.embedding_size or config.hidden_size
         return config.model_type.removeprefix("xlm-") + "." if head else "", changed

@@ -4,13 +4,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from pydantic import PositiveInt, model_validator
 
 from nlpkit.core.backbone import Changes, Checkpoint
 from nlpkit.core.backend import Heads, Tensor
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.tokens import Array, Tokens
+from nlpkit.core.tokens import Tokens
+from nlpkit.plugins.backbones.positions import relative_buckets
 from nlpkit.plugins.backbones.transformer import Config, Design, EncoderDecoder, Find
 from nlpkit.plugins.backbones.weights import WeightTable
 
@@ -118,19 +118,13 @@ class T5(EncoderDecoder):
 
     def heads(self, side: str) -> Heads:
         bias = self.weights[f"{side}.position_bias.weight"]
-        return Heads(self.design.heads, 1.0, bias, partial(self._bucket, side == "encoder"))
-
-    def _bucket(self, both_ways: bool, offsets: Array) -> Array:
-        """Half the buckets are exact distances, and the rest grow logarithmically."""
-        count = self.config.relative_attention_num_buckets // (1 + both_ways)
-        distance, exact = abs(offsets) if both_ways else np.maximum(-offsets, 0), count // 2
-        # In float32, as distances such as 16 and 32 lie right on a bucket's edge.
-        growth = np.log(np.maximum(distance, 1).astype(np.float32) / exact) / np.float32(
-            np.log(self.config.relative_attention_max_distance / exact)
+        bucket = partial(
+            relative_buckets,
+            buckets=self.config.relative_attention_num_buckets,
+            farthest=self.config.relative_attention_max_distance,
+            both_ways=side == "encoder",
         )
-        far = np.minimum(exact + (growth * (count - exact)).astype(np.int64), count - 1)
-        later = count * (both_ways & (offsets > 0))
-        return np.asarray(np.where(distance < exact, distance, far) + later)
+        return Heads(self.design.heads, 1.0, bias, bucket)
 
     def logits(self, states: Tensor) -> Tensor:
         scale = self.width**-0.5 if self.config.scale_decoder_outputs else 1

@@ -8,15 +8,15 @@ import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from nlpkit.core.backbone import Backbone, Changes, Checkpoint, Weights, carry_over
-from nlpkit.core.backend import Backend, Cache, Heads, Tensor
+from nlpkit.core.backend import Backend, Cache, HeadNorms, Heads, Rotary, Tensor
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.settings import describe
 from nlpkit.core.tokens import Array, Tokens
@@ -74,6 +74,34 @@ class Design:
     final_dropout: float = 0.0
     pre_norm: bool = False
     segment_count: int = 1
+    key_heads: int | None = None
+    head_width: int | None = None
+    centres: bool = False
+    """Whether a norm without a bias is LayerNorm, and not RMSNorm."""
+    rotary: Rotary | None = None
+    local_layers: frozenset[int] = frozenset()
+    """The layers in which a token sees no further than `window` positions."""
+    window: int = 0
+    local_rotary: Rotary | None = None
+    """For those layers, if it isn't `rotary`."""
+
+
+def local_layers(config: Any, count: int, by_default: Callable[[int], bool]) -> frozenset[int]:
+    """The sliding-window layers in a config's `layer_types`, which is cut to the layers kept."""
+    if config.layer_types is None:
+        return frozenset(filter(by_default, range(count)))
+    kinds = config.layer_types = config.layer_types[:count]
+    if len(kinds) < count or not set(kinds) <= {"full_attention", "sliding_attention"}:
+        raise NlpkitError("The model's layer_types must give each layer full or sliding attention.")
+    return frozenset(n for n, kind in enumerate(kinds) if kind == "sliding_attention")
+
+
+class _Attending(NamedTuple):
+    """What the layers of one kind, global or local, need for a batch."""
+
+    heads: Heads
+    plan: Any
+    rotation: Any
 
 
 @dataclass(frozen=True)
@@ -141,6 +169,7 @@ class Transformer(Backbone):
         for name in self.table:
             trains = changes.trains and name not in self.constant_weights
             self.weights.add(name, weights.pop(name), trains)
+        self._no_bias = backend.tensor(np.zeros(self.width, np.float32)) if design.centres else None
         self.weights.tie("head.output.weight", "words.weight")
         if self.family == "encoder-decoder":
             self.decoder_start = self.config.decoder_start_token_id
@@ -221,7 +250,12 @@ class Transformer(Backbone):
             setattr(self.config, key, new)
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.config.model_dump(exclude_none=True), self._stored_weights(False))
+        return Checkpoint(self._stored_config(), self._stored_weights(False))
+
+    def _stored_config(self) -> dict[str, Any]:
+        """transformers loads weights in the type that a config names, and ours are float32."""
+        config: dict[str, Any] = self.config.model_dump(exclude_none=True, by_alias=True)
+        return config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
 
     def _stored_weights(self, transposed: bool) -> Weights:
         weights = {name: self.backend.numpy(self.weights[name]) for name in self.table}
@@ -248,7 +282,7 @@ class Transformer(Backbone):
             ("" if name.startswith(self.head_prefixes) else body) + renamed(name, renames): value
             for name, value in stored.items()
         }
-        config = self.config.model_dump(exclude_none=True) | changed
+        config = self._stored_config() | changed
         return Checkpoint(config, weights, to_paddlenlp)
 
     def forward(
@@ -265,8 +299,9 @@ class Transformer(Backbone):
         if not (isinstance(ops, FrameworkBackend) and ops.arrays.on_device):
             return None
         widths = [
-            self.weights[f"{side}.0.qkv.weight".lstrip(".")].shape[0] // 3 // self.heads(side).count
-            for side in self._layers
+            sum(self.table[f"{side}.0.qkv.weight".lstrip(".")].part_rows)
+            // (own.count + 2 * own.keys)
+            for side, own in zip(self._layers, map(self.heads, self._layers), strict=True)
         ]
         return DevicePasses(ops, self.width, widths)
 
@@ -276,16 +311,16 @@ class Transformer(Backbone):
         def compute(stacks: list[PackedStack], cells: Tensor | None) -> list[Tensor]:
             states: list[Tensor] = []
             for side, stack in zip(sides, stacks, strict=True):
-                plans, memory = [stack.plan(heads := self.heads(side))], None
+                plans, memory = [self._plans(side, stack.tokens, stack.plan)], None
                 if states:
-                    plans.append(stack.plan_cross(stacks[0], heads))
+                    plans.append(stack.plan_cross(stacks[0], self.heads(side)))
                     memory = Memory(self.backend.lower(states[0]), None)
                 kept = cells if stack is stacks[-1] else None
                 states.append(self._run_layers(side, stack.tokens, plans, kept, memory))
             return states
 
         assert self._device_passes
-        stacks = [(tokens, self.heads(side)) for side, tokens in sides.items()]
+        stacks = [(tokens, self._kinds_of_heads(side)[-1]) for side, tokens in sides.items()]
         return self._device_passes.run(stacks, wanted, compute, [self.weights, self.parameters])
 
     def extend(self, tokens: Tokens, cache: Cache, wanted: Array | None = None) -> Tensor:
@@ -307,12 +342,25 @@ class Transformer(Backbone):
         memory: Memory | None = None,
     ) -> Tensor:
         ops, heads = self.backend, self.heads(side)
-        plans = [ops.plan_attention(tokens, heads, cache)]
+        plans = [self._plans(side, tokens, lambda own: ops.plan_attention(tokens, own, cache))]
         if memory:
             plans.append(ops.plan_cross_attention(tokens.lengths, memory.lengths, heads, cache))
         if wanted is None or len(wanted) < len(tokens.ids):
             return self._run_layers(side, tokens, plans, wanted, memory)
         return ops.take(self._run_layers(side, tokens, plans, None, memory), wanted)
+
+    def _kinds_of_heads(self, side: str) -> list[Heads]:
+        """The global layers' heads, and then the local layers' if there are any."""
+        heads, design = self.heads(side), self.design
+        return [heads, replace(heads, window=design.window)] if design.local_layers else [heads]
+
+    def _plans(self, side: str, tokens: Tokens, plan: Callable[[Heads], Any]) -> list[_Attending]:
+        ops, design = self.backend, self.design
+        rotaries = design.rotary, design.local_rotary or design.rotary
+        return [
+            _Attending(heads, plan(heads), rotary and ops.plan_rotation(tokens.positions, rotary))
+            for heads, rotary in zip(self._kinds_of_heads(side), rotaries, strict=False)
+        ]
 
     def _run_layers(
         self,
@@ -343,12 +391,15 @@ class Transformer(Backbone):
         memory: Memory | None,
         wanted: Array | None,
         states: Tensor,
-        plan: Any,
+        plans: list[_Attending],
         cross_plan: Any = None,
     ) -> Tensor:
         ops, design = self.backend, self.design
         norm, output = f"{name}.attention_norm", f"{name}.attention_out"
         qkv = self.linear(f"{name}.qkv", self._before(norm, states))
+        heads, plan, rotation = plans[n in design.local_layers]
+        if rotation:
+            qkv = ops.rotate(qkv, rotation, heads, self._head_norms(name))
         attended = ops.attention(qkv, plan, n, design.attention_dropout)
         if memory:
             states = self._after(norm, output, attended, states)
@@ -364,6 +415,11 @@ class Transformer(Backbone):
         expanded = ops.dropout(self.expand(name, self._before(norm, states)), design.inner_dropout)
         return self._after(norm, f"{name}.contract", expanded, states)
 
+    def _head_norms(self, layer: str) -> HeadNorms | None:
+        if (queries := self.weights.get(f"{layer}.query_norm.weight")) is None:
+            return None
+        return HeadNorms(queries, self.weights[f"{layer}.key_norm.weight"], self.design.eps)
+
     def _before(self, norm: str, states: Tensor) -> Tensor:
         return self.norm(norm, states) if self.design.pre_norm else states
 
@@ -372,7 +428,15 @@ class Transformer(Backbone):
         return states if self.design.pre_norm else self.norm(norm, states)
 
     def heads(self, side: str) -> Heads:
-        return self.even_heads(self.design.heads)
+        design = self.design
+        if design.heads % (design.key_heads or 1):
+            raise NlpkitError(
+                f"The model's config has {design.key_heads} key heads for {design.heads} heads."
+            )
+        scale = (
+            design.head_width**-0.5 if design.head_width else self.even_heads(design.heads).scale
+        )
+        return Heads(design.heads, scale, key_count=design.key_heads)
 
     def even_heads(self, count: int) -> Heads:
         """Heads that share the width equally, with the usual scale."""
@@ -396,8 +460,11 @@ class Transformer(Backbone):
         return self.backend.add_linear(residual, x, weight, bias, self.dropout)
 
     def norm(self, name: str, x: Tensor) -> Tensor:
-        """LayerNorm, or RMSNorm if the table has no bias for it."""
-        weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        """LayerNorm, or RMSNorm if the table has no bias for it and the design doesn't centre."""
+        weight, bias = (
+            self.weights[f"{name}.weight"],
+            self.weights.get(f"{name}.bias", self._no_bias),
+        )
         return self.backend.layer_norm(x, weight, bias, self.design.eps)
 
     def lookup(self, name: str, rows: Array) -> Tensor:

@@ -25,16 +25,26 @@ class Weight:
     linear: bool = False
     spread: float = 0.02
     """The deviation of a random start."""
+    rows: tuple[int, ...] = ()
+    """Each tensor's first size, if they differ in that."""
 
-    def stored_shape(self, transposed: bool) -> tuple[int, ...]:
-        return self.shape[::-1] if transposed and self.linear else self.shape
+    @property
+    def part_rows(self) -> tuple[int, ...]:
+        return self.rows or self.shape[:1] * len(self.names)
+
+    def stored_shapes(self, transposed: bool) -> dict[str, tuple[int, ...]]:
+        order, sizes = (
+            -1 if transposed and self.linear else 1,
+            zip(self.names, self.part_rows, strict=True),
+        )
+        return {name: (rows, *self.shape[1:])[::order] for name, rows in sizes}
 
     def is_stored(self, find: Callable[[str], Array | None], transposed: bool) -> bool:
-        shape = self.stored_shape(transposed)
-        return all(getattr(find(name), "shape", None) == shape for name in self.names)
+        shapes = self.stored_shapes(transposed).items()
+        return all(getattr(find(name), "shape", None) == shape for name, shape in shapes)
 
     def fresh(self, ours: str, rng: np.random.Generator) -> Array:
-        shape = (self.shape[0] * len(self.names), *self.shape[1:])
+        shape = (sum(self.part_rows), *self.shape[1:])
         if len(shape) == 1:
             return np.full(shape, ours.endswith("norm.weight"), dtype=np.float32)
         return rng.standard_normal(shape, np.float32) * np.float32(self.spread)
@@ -42,12 +52,21 @@ class Weight:
 
 class WeightTable(dict[str, Weight]):
     def linear(
-        self, ours: str, theirs: Sequence[str], outputs: int, inputs: int, bias: bool = True
+        self,
+        ours: str,
+        theirs: Sequence[str],
+        outputs: int | tuple[int, ...],
+        inputs: int,
+        bias: bool = True,
     ) -> None:
+        rows = outputs if isinstance(outputs, tuple) else ()
+        first = outputs[0] if isinstance(outputs, tuple) else outputs
         names = tuple(f"{name}.weight" for name in theirs)
-        self[f"{ours}.weight"] = Weight(names, (outputs, inputs), linear=True)
+        self[f"{ours}.weight"] = Weight(names, (first, inputs), linear=True, rows=rows)
         if bias:
-            self[f"{ours}.bias"] = Weight(tuple(f"{name}.bias" for name in theirs), (outputs,))
+            self[f"{ours}.bias"] = Weight(
+                tuple(f"{name}.bias" for name in theirs), (first,), rows=rows
+            )
 
     def norm(self, ours: str, theirs: str, width: int, bias: bool = True) -> None:
         for part in ("weight", "bias")[: 1 + bias]:
@@ -67,9 +86,8 @@ class WeightTable(dict[str, Weight]):
         weights, faults = {}, []
         for ours, weight in self.items():
             flips = transposed and weight.linear
-            shape = weight.stored_shape(transposed)
             parts = []
-            for name in weight.names:
+            for name, shape in weight.stored_shapes(transposed).items():
                 if (part := find(name)) is None:
                     faults.append(f"{name} is missing")
                 elif part.shape != shape:
@@ -86,7 +104,7 @@ class WeightTable(dict[str, Weight]):
             name: np.ascontiguousarray(part.T) if transposed and weight.linear else part
             for ours, weight in self.items()
             for name, part in zip(
-                weight.names, np.split(weights[ours], len(weight.names)), strict=True
+                weight.names, np.split(weights[ours], np.cumsum(weight.part_rows)[:-1]), strict=True
             )
         }
 

@@ -46,7 +46,7 @@ class DeviceArrays(Arrays, ABC):
         self._repeater = Repeater(backend, self)
         # Recordings refer to these constants, so none is ever freed.
         self._ranges = [backend.tensor(np.arange(4096))]
-        self._numbers: dict[tuple[float, Any], Tensor] = {}
+        self._constants: dict[Hashable, Tensor] = {}
 
     def upload(self, *arrays: Array) -> list[Values]:
         if len(arrays) == 1:
@@ -76,6 +76,11 @@ class DeviceArrays(Arrays, ABC):
     def _type(self, like: Array | float) -> Any:
         name = like.dtype.name if isinstance(like, np.ndarray) else _TYPES[type(like)]
         return getattr(self._framework, name)
+
+    def constant(self, array: Array) -> Values:
+        if (key := (array.tobytes(), (array.shape, array.dtype))) not in self._constants:
+            self._constants[key] = self._backend.tensor(array)
+        return self._constants[key]
 
     def host(self, x: Values) -> Array:
         return x if isinstance(x, np.ndarray) else self._backend.numpy(x)
@@ -117,15 +122,18 @@ class DeviceArrays(Arrays, ABC):
         if not isinstance(x, int | float):
             return x
         dtype = self._type(x) if isinstance(like, int | float) else like.dtype
-        if (x, dtype) not in self._numbers:
-            self._numbers[x, dtype] = self._ranges[0].new_full([], x, dtype=dtype)
-        return self._numbers[x, dtype]
+        if (x, dtype) not in self._constants:
+            self._constants[x, dtype] = self._ranges[0].new_full([], x, dtype=dtype)
+        return self._constants[x, dtype]
 
     def integers(self, x: Values) -> Values:
-        return x.to(self._framework.int64)
+        return self._backend.cast(x, self._framework.int64)
+
+    def floats(self, x: Values) -> Values:
+        return self._backend.float32(x)
 
     def doubles(self, x: Values) -> Values:
-        return x.to(self._framework.float64)
+        return self._backend.cast(x, self._framework.float64)
 
     def broadcast(self, x: Values, shape: Sequence[int]) -> Values:
         return x if list(x.shape) == list(shape) else x.expand(list(shape))
@@ -162,6 +170,12 @@ class DeviceArrays(Arrays, ABC):
 
     def expm1(self, x: Values) -> Values:
         return x.expm1()
+
+    def cos(self, x: Values) -> Values:
+        return x.cos()
+
+    def sin(self, x: Values) -> Values:
+        return x.sin()
 
     def log(self, x: Values) -> Values:
         return x.log()

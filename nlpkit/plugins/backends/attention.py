@@ -16,6 +16,9 @@ class Attending(ABC):
     Each method serves the `Backend` method of a like name. Outside training, `dropout` is always 0.
     """
 
+    groups_heads = False
+    """Whether it takes fewer heads of keys than of queries. Otherwise it is given copies."""
+
     @abstractmethod
     def attend(self, qkv: Tensor, layout: Any, layer: int, dropout: float) -> Tensor: ...
 
@@ -45,6 +48,7 @@ class Plan(NamedTuple):
 
     strategy: Attending
     layout: Any
+    heads: Heads
 
 
 def offset_buckets(

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from pydantic import Field
 
-from nlpkit.core.arrays import Arrays
-from nlpkit.core.backend import Backend, Cache, Heads, Optimizer, Tensor
+from nlpkit.core.arrays import Arrays, Values
+from nlpkit.core.backend import Backend, Cache, HeadNorms, Heads, Optimizer, Rotary, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.tokens import Array, Tokens
@@ -23,6 +23,7 @@ from nlpkit.plugins.backends.host import cpu_flags, has_bf16, reuse_freed_memory
 from nlpkit.plugins.backends.optimizer import ClippedAdamW
 from nlpkit.plugins.backends.padded import PaddedAttention
 from nlpkit.plugins.backends.precision import MixedPrecision
+from nlpkit.plugins.backends.rotary import Rotation, ungrouped
 
 if TYPE_CHECKING:
     from nlpkit.plugins.backends.gpu.attention import Spans
@@ -367,16 +368,28 @@ class FrameworkBackend(Backend):
 
     def plan_attention(self, tokens: Tokens, heads: Heads, cache: Cache | None = None) -> Plan:
         strategy = self._active_attention(cache is not None)
-        return Plan(strategy, strategy.plan(tokens, heads, cache))
+        return Plan(strategy, strategy.plan(tokens, heads, cache), heads)
 
     def attention(self, qkv: Tensor, plan: Plan, layer: int, dropout: float = 0.0) -> Tensor:
+        if plan.heads.keys < plan.heads.count and not plan.strategy.groups_heads:
+            qkv = ungrouped(self, qkv, plan.heads)
         return plan.strategy.attend(qkv, plan.layout, layer, dropout if self._rng else 0.0)
+
+    def plan_rotation(self, positions: Values, rotary: Rotary) -> Rotation:
+        return Rotation(self, positions, rotary)
+
+    def rotate(self, qkv: Tensor, plan: Rotation, heads: Heads, norms: HeadNorms | None) -> Tensor:
+        return plan.apply(qkv, heads, norms)
+
+    def gated(self, x: Tensor, activation: str) -> Tensor:
+        activated, gate = x.chunk(2, 1)
+        return self._activations[activation](activated) * gate
 
     def plan_cross_attention(
         self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: Cache | None = None
     ) -> Plan:
         strategy = self._active_attention(cache is not None)
-        return Plan(strategy, strategy.plan_cross(lengths, memory_lengths, heads, cache))
+        return Plan(strategy, strategy.plan_cross(lengths, memory_lengths, heads, cache), heads)
 
     def cross_attention(
         self, queries: Tensor, memory: Tensor | None, plan: Plan, layer: int, dropout: float = 0.0

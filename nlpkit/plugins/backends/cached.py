@@ -35,6 +35,8 @@ class _Pass:
 
 
 class CachedAttention(Attention):
+    groups_heads = True
+
     def __init__(self, ops: "FrameworkBackend") -> None:
         self._ops = ops
 
@@ -45,12 +47,18 @@ class CachedAttention(Attention):
         xp = self._ops.arrays
         grid, slots, sees = cache.admit(tokens)
         lanes, capacity = cache.positions.shape
-        stripes = xp.arange(lanes * heads.count).reshape([lanes, heads.count, 1]) * capacity
+        stripes = xp.arange(lanes * heads.keys).reshape([lanes, heads.keys, 1]) * capacity
         writes = xp.tensor((stripes + slots[:, None, :]).reshape([-1]))
-        mask = self._mask(sees)
+        if heads.window is not None or heads.bias is not None:
+            queries, keys = xp.gather(cache.positions, slots)[..., None], cache.positions[:, None]
+        if heads.window is not None:
+            sees = sees & heads.within_window(queries, keys)
+        mask, group = self._mask(sees), heads.count // heads.keys
         if heads.bias is not None:
-            queries = xp.gather(cache.positions, slots)
-            mask = mask + self._bias(heads, cache.positions[:, None, :] - queries[:, :, None])
+            mask = mask + self._bias(heads, keys - queries)
+            mask = mask.reshape([lanes, heads.keys, -1, capacity])
+        elif group > 1:
+            mask = self._ops.concat([mask] * group, 2)
         return _Pass(cache, heads, grid, mask, writes)
 
     def _mask(self, sees: Values) -> Tensor:
@@ -69,7 +77,10 @@ class CachedAttention(Attention):
         return ops.take(table, offsets.clip(-most, most) + most).permute(0, 3, 1, 2).contiguous()
 
     def attend(self, qkv: Tensor, layout: _Pass, layer: int, dropout: float) -> Tensor:
-        queries, keys, values = self._split_heads(qkv, layout.grid, layout.heads, 3)
+        heads = layout.heads
+        queries, keys, values = self._split_heads(
+            qkv, layout.grid, [heads.count, heads.keys, heads.keys]
+        )
         keys = self._remember(layout, (layer, "keys"), keys)
         return self._attend(
             layout, queries, keys, self._remember(layout, (layer, "values"), values)
@@ -104,19 +115,22 @@ class CachedAttention(Attention):
         stores, names = layout.cache.stores, [(layer, "memory keys"), (layer, "memory values")]
         if memory is not None:
             assert layout.memory is not None
-            parts = self._split_heads(memory, layout.memory, layout.heads, 2)
+            parts = self._split_heads(memory, layout.memory, [layout.heads.count] * 2)
             for name, part in zip(names, parts, strict=True):
                 shape = [*part.shape[:2], layout.mask.shape[3], part.shape[3]]
                 stores[name] = padded_tensor(self._ops, part, shape).contiguous()
-        [queries] = self._split_heads(queries, layout.grid, layout.heads, 1)
+        [queries] = self._split_heads(queries, layout.grid, [layout.heads.count])
         return self._attend(layout, queries, *(stores[name] for name in names))
 
-    def _split_heads(self, x: Tensor, grid: Grid, heads: Heads, parts: int) -> list[Tensor]:
-        """[tokens, parts * width] → `parts` of [lanes, heads, cells, head width]."""
-        x = grid.spread(x, self._ops.take).reshape([*grid.shape, parts, heads.count, -1])
-        return list(x.permute(2, 0, 3, 1, 4).unbind(0))
+    def _split_heads(self, x: Tensor, grid: Grid, counts: list[int]) -> list[Tensor]:
+        """[tokens, all heads' features] → parts of [lanes, heads, cells, head width]."""
+        x = grid.spread(x, self._ops.take).reshape([*grid.shape, sum(counts), -1])
+        return list(x.permute(0, 2, 1, 3).split(counts, 1))
 
     def _attend(self, layout: _Pass, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """A group's heads count as further queries of one head, so its keys are read once."""
         ops, grid = self._ops, layout.grid
-        attended = ops.dot_product(queries, keys, values, layout.mask, layout.heads.scale)
-        return grid.collect(attended.permute(0, 2, 1, 3).reshape([*grid.shape, -1]), ops.take)
+        grouped = queries.reshape([*keys.shape[:2], -1, keys.shape[3]])
+        attended = ops.dot_product(grouped, keys, values, layout.mask, layout.heads.scale)
+        attended = attended.reshape(queries.shape).permute(0, 2, 1, 3)
+        return grid.collect(attended.reshape([*grid.shape, -1]), ops.take)

@@ -70,6 +70,9 @@ class PaddedAttention(Attention):
         padded, real = grid(tokens.starts, tokens.lengths)
         sees = real[:, None, :] if tokens.are_bidirectional else tokens.visibility()
         positions = tokens.positions[padded]
+        if heads.window is not None:
+            near = heads.within_window(positions[:, :, None], positions[:, None, :])
+            sees = sees & (near | ~real[:, :, None])
         longest = positions[[tokens.lengths.argmax()]]
         if (positions == longest)[real].all():
             positions = longest

@@ -54,6 +54,10 @@ class PackedStack:
             columns = ops.arrays.arange(self.shape.longest)
             queries, keys = columns[None, :, None], columns[None, None, :]
             sees = (self.as_keys("levels") <= self.as_queries("reaches")) | (keys == queries)
+            if heads.window is not None:
+                sees = sees & heads.within_window(
+                    self.as_queries("positions"), self.as_keys("positions")
+                )
             mask = self._mask(sees & (self.as_keys("owners") == self.as_queries("owners")))
             if "buckets" in self._arrays:
                 if not self.shape.counts_up:
@@ -61,14 +65,16 @@ class PackedStack:
                 by_offset = ops.take(heads.bias, self._arrays["buckets"])
                 bias = ops.lower(ops.take(by_offset, keys - queries + by_offset.shape[0] // 2))
                 mask = mask + bias.permute(0, 3, 1, 2).contiguous()
-        return Plan(FusedAttention(ops), _Layout(heads, self, self, mask, self.shape.is_causal))
+        return Plan(
+            FusedAttention(ops), _Layout(heads, self, self, mask, self.shape.is_causal), heads
+        )
 
     def plan_cross(self, memory: "PackedStack", heads: Heads) -> Plan:
         mask = None
         if self.shape.rows:  # A row may have filler here and none in its memory.
             owners = self.as_queries("owners")
             mask = self._mask((memory.as_keys("owners") == owners) | (owners == FILLER))
-        return Plan(FusedAttention(self._ops), _Layout(heads, self, memory, mask, False))
+        return Plan(FusedAttention(self._ops), _Layout(heads, self, memory, mask, False), heads)
 
     def _mask(self, sees: Tensor) -> Tensor:
         return self._ops.arrays.where(sees[:, None], self._ops.mixed.zero, _HIDDEN)

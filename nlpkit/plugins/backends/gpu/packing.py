@@ -52,7 +52,9 @@ def pack(stacks: Sequence[tuple[Tokens, Heads]], has_flash: bool, bucketed: bool
     """`bucketed` rounds every size up to one of a few, so that batches can share a recording."""
     lengths = np.array([tokens.lengths for tokens, _ in stacks])
     is_plain = all(
-        heads.bias is None and (tokens.are_bidirectional or tokens.are_causal)
+        heads.bias is None
+        and heads.window is None
+        and (tokens.are_bidirectional or tokens.are_causal)
         for tokens, heads in stacks
     )
     place = _end_to_end if has_flash and is_plain and lengths.all() else _in_rows

@@ -53,6 +53,8 @@ class KernelAttention(Attention):
 
     groups_heads = True
 
+    groups_heads = True
+
     def __init__(self, backend: "FrameworkBackend", in_bf16: bool) -> None:
         self._backend, self._view, self._in_bf16 = backend, backend.host_view, in_bf16
 
@@ -70,9 +72,9 @@ class KernelAttention(Attention):
             # A slot has always been written before a later one is.
             seen = (sees & (cells >= 0)[:, :, None]).any(axis=1)
             lengths = (seen * np.arange(1, seen.shape[1] + 1)).max(axis=1)
-        if (window := getattr(heads, "window", None)) is not None:
-            near = abs(key_positions[:, None] - tokens.positions[cells][..., None]) <= window
-            sees = sees & near if sees.size else near
+        if heads.window is not None:
+            near = heads.within_window(tokens.positions[cells][..., None], key_positions[:, None])
+            sees = near & (sees if sees.size else True)
         bias: Any = _NO_BIAS
         if heads.bias is not None and heads.bucket is not None:
             least, buckets = offset_buckets(heads.bucket, tokens.positions, key_positions)
@@ -133,7 +135,7 @@ class KernelAttention(Attention):
 
 
 def _sizes(heads: Heads) -> tuple[int, int, float]:
-    return heads.count, getattr(heads, "key_count", None) or heads.count, float(heads.scale)
+    return heads.count, heads.keys, float(heads.scale)
 
 
 def _in_order(lengths: Array) -> tuple[Array, Array]:

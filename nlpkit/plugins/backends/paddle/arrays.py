@@ -8,12 +8,6 @@ from nlpkit.plugins.backends.paddle.importing import paddle
 class PaddleArrays(DeviceArrays):
     """Paddle gathers and scatters no booleans, so those go by way of integers."""
 
-    def integers(self, x: Values) -> Values:
-        return x.astype(paddle.int64)
-
-    def doubles(self, x: Values) -> Values:
-        return x.astype(paddle.float64)
-
     def copy(self, target: Values, source: Values) -> None:
         paddle.assign(source.contiguous(), target)  # `copy_` would wait for the device
 

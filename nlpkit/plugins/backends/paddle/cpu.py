@@ -31,7 +31,7 @@ class LayerNorm(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         context.save_for_backward(x, weight)
-        context.eps = eps
+        context.eps, context.trains_bias = eps, not bias.stop_gradient
         return paddle.nn.functional.layer_norm(x, weight.shape, weight, bias, eps)
 
     @staticmethod
@@ -46,4 +46,8 @@ class LayerNorm(paddle.autograd.PyLayer):  # type: ignore[misc]
         weighted_averager = weight.reshape([width, 1]) / width
         inner = gradient * weight - paddle.matmul(gradient, weighted_averager)
         inner -= normal * paddle.matmul(projected, weighted_averager)
-        return inner * inverse_deviation, _column_sums(projected), _column_sums(gradient)
+        return (
+            inner * inverse_deviation,
+            _column_sums(projected),
+            _column_sums(gradient) if context.trains_bias else None,
+        )

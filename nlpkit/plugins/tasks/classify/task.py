@@ -24,7 +24,13 @@ from nlpkit.plugins.tasks.classify.cross_encoders import (
     score_function,
 )
 from nlpkit.plugins.tasks.encoding import Framed
-from nlpkit.plugins.tasks.published_heads import exported_head, published_head
+from nlpkit.plugins.tasks.published_heads import (
+    add_pool_layer,
+    exported_head,
+    pool_layer,
+    published_head,
+)
+from nlpkit.plugins.tasks.sentences.pooling import pool
 from nlpkit.plugins.tasks.windows import WindowedTask, Windows, WindowSettings, count_tokens
 
 _POOL_ACTIVATIONS = {"electra": "gelu", "distilbert": "relu"}
@@ -93,7 +99,7 @@ class Classify(WindowedTask):
         self._score_function = score_function(self.facts)
         if len(self.labels) == 1:
             self.metrics = ("spearman",)
-        self.add_linear("pool", self.backbone.width, self.backbone.width)
+        add_pool_layer(self)
         self.add_linear("classifier", len(self.labels), self.backbone.width)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
@@ -128,7 +134,10 @@ class Classify(WindowedTask):
         return list(map(self.windows, *map(self.tokenizer.encode, zip(*inputs, strict=True))))
 
     def _pooled(self, batch: Sequence[Framed]) -> Tensor:
-        return self.linear("pool", self.summaries(batch), self.facts.get("activation", "tanh"))
+        if self.facts.get("summary") != "mean":
+            return pool_layer(self, self.summaries(batch))
+        states = self.backbone.forward(tokens := self.tokens(batch))
+        return pool_layer(self, pool(self.backend, states, tokens, ["mean"], 0))
 
     def _output(self, logits: Array) -> dict[str, Any]:
         def by_label(values: Array) -> dict[str, float]:

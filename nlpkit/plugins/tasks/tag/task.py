@@ -19,7 +19,12 @@ from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array, grid
 from nlpkit.helpers.labels import groups
 from nlpkit.plugins.tasks.encoding import EncodingTask, Framed
-from nlpkit.plugins.tasks.published_heads import exported_head, published_head
+from nlpkit.plugins.tasks.published_heads import (
+    add_pool_layer,
+    exported_head,
+    pool_layer,
+    published_head,
+)
 from nlpkit.plugins.tasks.tag import demo
 from nlpkit.plugins.tasks.tag.files import token_a_line
 from nlpkit.plugins.tasks.tag.spans import plain_text, span, tagged_text
@@ -76,6 +81,8 @@ class Tag(EncodingTask):
         self.labels: list[str] = self.facts["labels"]
         self._words = Words(self.tokenizer, self.facts.get("cuts", ()))
         self._frame_size = len(self.opening) + 1
+        if "pool_norm" in self.facts:
+            add_pool_layer(self)
         self.add_linear("classifier", len(self.labels), self.backbone.width)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
@@ -158,7 +165,9 @@ class Tag(EncodingTask):
     def _logits(self, batch: Sequence[Framed]) -> Tensor:
         tokens = self.tokens(batch)
         index, real = grid(tokens.starts + len(self.opening), tokens.lengths - self._frame_size)
-        return self.linear("classifier", self.backbone.forward(tokens, wanted=index[real]))
+        states = self.backbone.forward(tokens, wanted=index[real])
+        states = pool_layer(self, states) if "pool_norm" in self.facts else states
+        return self.linear("classifier", states)
 
     def _probabilities(self, batch: list[Framed]) -> Callable[[], list[Array]]:
         probabilities = self.backend.read_later(self.backend.softmax(self._logits(batch)))
