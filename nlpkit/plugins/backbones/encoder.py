@@ -1,5 +1,6 @@
 """The post-LN Transformer encoder of BERT, ERNIE, RoBERTa, XLM-R and ELECTRA."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -98,10 +99,10 @@ class EncoderConfig(Config):
 
 
 class Encoder(Transformer):
-    config_kind = EncoderConfig
+    config_kind: ClassVar[type[Config]] = EncoderConfig
     prefix = "bert|roberta|ernie|electra"
-    head_prefixes = ("cls.", "lm_head.", "generator_", "classifier.")
-    other_names = (
+    head_prefixes: ClassVar[tuple[str, ...]] = ("cls.", "lm_head.", "generator_", "classifier.")
+    other_names: ClassVar[Sequence[Renames]] = (
         _PADDLENLP,
         _ERNIE_FOR_GENERATION,
         ((r"^(cls\.predictions|lm_head)\.bias", r"\1.decoder.bias"),),

@@ -52,9 +52,9 @@ def rotary(
     pairs = np.arange(head_width // 2)
     # Rounded as transformers rounds them, since a far position multiplies the difference.
     frequencies = 1 / (rope.rope_theta ** (2 * pairs / head_width)).astype(np.float32)
-    trained, slowed, gain = rope.original_max_position_embeddings, 0.0, 1.0
+    trained, slowed, gain = rope.original_max_position_embeddings, np.zeros(len(pairs)), 1.0
     if rope.kind == "linear":
-        slowed = 1.0
+        slowed += 1
     elif rope.kind == "llama3":
         # A pair that turned few times within the trained length is slowed, and a quick one isn't.
         turns = trained * frequencies / math.tau

@@ -311,7 +311,8 @@ class Transformer(Backbone):
         def compute(stacks: list[PackedStack], cells: Tensor | None) -> list[Tensor]:
             states: list[Tensor] = []
             for side, stack in zip(sides, stacks, strict=True):
-                plans, memory = [self._plans(side, stack.tokens, stack.plan)], None
+                plans: list[Any] = [self._plans(side, stack.tokens, stack.plan)]
+                memory = None
                 if states:
                     plans.append(stack.plan_cross(stacks[0], self.heads(side)))
                     memory = Memory(self.backend.lower(states[0]), None)
