@@ -28,6 +28,8 @@ class Column:
     """The JSON values that a text column accepts. Each becomes a str, and a list a tuple."""
     kind: Kind | None = None
     """A column with no kind is read as text, which the task may parse itself."""
+    is_reply: bool = False
+    """Whether it answers a column of messages, so that the data may hold it as their last."""
 
     def __post_init__(self) -> None:
         if self.kind and self.kind not in KINDS:

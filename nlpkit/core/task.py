@@ -131,6 +131,10 @@ class Task(TaskData, ABC):
         return cls.tokenizer_name
 
     @classmethod
+    def special_tokens_for(cls, tokenizer: Tokenizer) -> tuple[str, ...]:
+        return cls.special_tokens
+
+    @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
         """Facts from the training rows, found before the task is built."""
         return {}

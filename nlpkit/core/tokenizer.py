@@ -2,11 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from nlpkit.core.backbone import Backbone
 from nlpkit.core.errors import NlpkitError
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """How a model was taught to read a conversation."""
+
+    source: str
+    """The template, in Jinja."""
+    variables: dict[str, str]
+    """The tokens that it may name, such as bos_token."""
+    markers: dict[str, int]
+    """The tokens that only the template may write, with their ids."""
+    end_ids: list[int]
 
 
 class Tokenizer(ABC):
@@ -20,6 +34,9 @@ class Tokenizer(ABC):
 
     origins: Sequence[Sequence[int]] | None = None
     """For each id, the backbone's ids whose embeddings it starts from. None uses `spellings`."""
+
+    chat_template: ChatTemplate | None = None
+    """A tokenizer that has one also implements `encode_marked`."""
 
     @property
     def special_ids(self) -> set[int]:
@@ -53,6 +70,15 @@ class Tokenizer(ABC):
     def spellings(self) -> list[str]:
         """Each id's exact text, with a space before it if it begins a word, or "" for none."""
         return [self.decode([token]) for token in range(len(self))]
+
+    def encode_marked(self, parts: Sequence[str]) -> list[int]:
+        """The ids of texts and markers by turns, read as one text. The marker "" only separates."""
+        [text] = parts
+        return self.encode([text])[0]
+
+    def is_settled(self, ids: Sequence[int]) -> bool:
+        """Whether the text of these last ids of an output will stay as it is, whatever follows."""
+        return False
 
     def export(self, folder: Path, peer: str, closes: bool = True) -> None:
         """Write the files that the library `peer` loads. `closes` ends texts with an end token."""

@@ -12,6 +12,12 @@ from nlpkit.helpers.labels import from_json, is_number, label_list
 from nlpkit.helpers.text import TOKEN_SEPARATOR
 
 _SCALARS = (str, int, float, bool)
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    "developer": "system",
+}
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -62,7 +68,7 @@ def as_value(cell: Any, column: Column, first: Any = None) -> Any:
         case "spans":
             return tuple(_span(item, column, first) for item in _items(cell))
         case "messages":
-            return tuple(_message(item, column) for item in _items(cell))
+            return tuple(_message(item, column) for item in _messages(cell, column))
     if isinstance(cell, list | tuple) and list in column.takes:
         _text("".join(map(str, cell)), column)
         return tuple(map(str, cell))
@@ -154,10 +160,50 @@ def _span(item: Any, column: Column, text: Any) -> Fields:
     )
 
 
+def is_message(item: Any) -> bool:
+    """Whether it is in OpenAI's form or in ShareGPT's."""
+    keys = item.keys() if isinstance(item, dict) else set[str]()
+    return {"role", "content"} <= keys or {"from", "value"} <= keys
+
+
+def are_messages(items: Any) -> bool:
+    return isinstance(items, list | tuple) and bool(items) and is_message(items[0])
+
+
+def _messages(cell: Any, column: Column) -> Sequence[Any]:
+    """A text is the user's message, unless it is a sheet's JSON for a list of messages."""
+    if isinstance(cell, list | tuple | dict):
+        return _items(cell)
+    if are_messages(listed := from_json(text := _text(cell, column))):
+        return list(listed)
+    if isinstance(listed, str) and _OPENS_MESSAGES.match(text):
+        raise NlpkitError(f"the {column.name} column has {text!r:.40}, which is not valid JSON")
+    return [{"role": "user", "content": text}] if text else []
+
+
+def _content(content: Any, column: Column) -> str:
+    if not isinstance(content, list | tuple):
+        return _text(content, column)
+    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    for part, text in zip(content, texts, strict=True):
+        if not isinstance(text, str):
+            raise NlpkitError(f"a message holds {part!r:.60}, and only text can be read")
+    return _text("".join(map(str, texts)), column)
+
+
 def _message(item: Any, column: Column) -> Fields:
-    match item:
-        case {"role": str(), "content": str(content)}:
-            return Fields(item, content=_text(content, column))
+    # Parquet gives every message the keys of all the others.
+    own = {k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
+    if own.get("tool_calls") or own.get("function_call"):
+        raise NlpkitError("a message calls a tool, which nlpkit doesn't run")
+    match own:
+        case {"role": str(role), "content": content, **rest} | {
+            "from": str(role),
+            "value": content,
+            **rest,
+        }:
+            role = _ROLES.get(role.lower(), role.lower())
+            return Fields(role=role, content=_content(content, column), **rest)
     raise NlpkitError(
         f"the {column.name} column takes a JSON list of messages, each with a role and a content, "
         f"not {item!r:.60}"

@@ -76,7 +76,8 @@ class Layout:
     instruction: int | None = None
     """The place of an instruction, which is put before the first column's text."""
 
-    def values(self, cells: Sequence[Any]) -> list[Any]:
+    def values(self, cells: Sequence[Any], original: Any = None) -> list[Any]:
+        """`original` is the row as the table gave it."""
         values = [cells[index] for index in self.places.values()]
         if self.instruction is not None:
             parts = [
@@ -99,6 +100,8 @@ class Sample:
     """The number by which the user knows each column."""
     usage: str = ""
     """What error messages say that --columns takes, if that is not just these columns."""
+    aside: Sequence[str] = ()
+    """The headers of columns that are read in another way."""
 
     def locate(
         self,
@@ -114,7 +117,8 @@ class Sample:
         if parts := chosen(choice):
             return Layout(self._chosen(columns, parts, others))
         named, instruction = self._named(columns, others)
-        taken = {*named.values(), instruction}
+        aside = [n for n, name in enumerate(self._keys) if name in self.aside]
+        taken = {*named.values(), instruction, *aside}
         required = sum(not column.optional for column in columns)
         free = [index for index in self._content(required) if index not in taken]
         theirs = {name for other in others if other not in columns for name in _names(other)}

@@ -21,6 +21,7 @@ from nlpkit.engine.data.columns import (
     key,
     known_names,
 )
+from nlpkit.engine.data.conversations import locate, with_whole_conversations
 from nlpkit.engine.data.formats.data_file import DataFile
 from nlpkit.engine.data.formats.folders import folder_parts
 from nlpkit.engine.data.formats.tables import Table, leading
@@ -84,6 +85,7 @@ class Dataset(Rows):
         usage: str = "",
     ) -> None:
         """`others` are columns that the table may also have."""
+        table = with_whole_conversations(table, columns)
         self.name, self._table, self._file, self._skip_bad = table.name, table, file, skip_bad
         self._keeps_blank = keeps_blank
         numbered = _first(
@@ -107,7 +109,7 @@ class Dataset(Rows):
         rows = _first(found[1] for found in self._cells() if not isinstance(found, str))
         sample = Sample(table.name, header, rows, self._numbers, usage)
         spare = 0 if table.spaced else len(others)
-        self._layout = sample.locate(columns, choice, others, spare) if rows else Layout({})
+        self._layout = locate(sample, columns, choice, others, spare) if rows else Layout({})
         self.places = self._layout.places
         self._names = self._record_names()
 
@@ -204,7 +206,7 @@ class Dataset(Rows):
             place, cells, original = found
             read = input_cells(original, self._keys) if not task and None in cells else cells
             try:
-                row = as_row(layout.values(read), columns)
+                row = as_row(layout.values(read, original), columns)
                 if may_hold_halves and has_surrogate(original):
                     raise NlpkitError("a column holds half of a character")
                 if task:

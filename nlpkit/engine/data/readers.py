@@ -10,6 +10,7 @@ from nlpkit.core.data import Column, Row, TaskData
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine.data.cells import as_row, input_cells
 from nlpkit.engine.data.columns import ColumnChoice, Layout, Sample, chosen, known_names
+from nlpkit.engine.data.conversations import is_conversation, locate
 from nlpkit.engine.data.datasets import Dataset, Folder
 from nlpkit.engine.data.datasets import Rows as Rows
 from nlpkit.engine.data.formats import limits, tables
@@ -59,7 +60,8 @@ def labelled_dataset(
         return _file_or_folder(data, read, pairs=len(task.columns) > 1)
     items = list(iterate_rows(data))
     required = sum(not column.optional for column in task.columns)
-    if items and isinstance(items[0], list) and required <= len(items[0]) <= len(task.columns):
+    is_listed = items and isinstance(items[0], list) and not is_conversation(items[0], task.columns)
+    if is_listed and required <= len(items[0]) <= len(task.columns):
         choice = choice or range(1, len(items[0]) + 1)
     table = tables.table_of("The data", items, "row", header=reading.get("header"))
     return Dataset(table, task.columns, choice, skip_bad=skip_bad)
@@ -113,16 +115,17 @@ def checked_rows(
     A dict's keys are matched as a file's header is. `others` are columns that it may also have.
     """
     columns, layout, keys = _required(columns), Layout({}), list[Any]()
-    for n, item in enumerate([inputs] if isinstance(inputs, str) else iterate_rows(inputs), 1):
+    is_one = isinstance(inputs, str) or is_conversation(inputs, columns)
+    for n, item in enumerate(iterate_rows([inputs] if is_one else inputs), 1):
         values = item if isinstance(item, list) else [item]
-        if isinstance(item, dict) and item:
-            if not item.keys() <= set(keys):
-                keys += [name for name in item if name not in keys]
-                header, first = list(map(str, keys)), [item.get(name) for name in keys]
-                sample = Sample(f"Input {n}", header, [first], range(1, len(keys) + 1))
-                layout = sample.locate(columns, None, others)
-            values = layout.values(input_cells(item, keys))
+        if isinstance(item, dict) and not item.keys() <= set(keys):
+            keys += [name for name in item if name not in keys]
+            header, first = list(map(str, keys)), [item.get(name) for name in keys]
+            sample = Sample(f"Input {n}", header, [first], range(1, len(keys) + 1))
+            layout = locate(sample, columns, None, others)
         try:
+            if isinstance(item, dict) and item:
+                values = layout.values(input_cells(item, keys), item)
             yield as_row(values, columns)
         except NlpkitError as error:
             raise NlpkitError(f"Input {n}: {error}.") from error

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from nlpkit.core.backbone import Backbone
 from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.registry import registry
 from nlpkit.core.task import Task
@@ -48,8 +49,8 @@ def fit_vocabulary(
     stored: StoredModel, task: type[Task], recipe: TrainingSettings, texts: Texts
 ) -> Vocabulary:
     base = stored.tokenizer()
-    choice = recipe.tokenizer or _default(stored, task)
-    roles, size = list(task.special_tokens), len(base)
+    choice = recipe.tokenizer or _default(stored, task, base)
+    roles, size = list[str](), len(base)
     if registry().has("tokenizer", choice):
         tokenizer = registry().load("tokenizer", choice).fit(base, texts())
         loader = stored.tokenizer_name if tokenizer is base else choice
@@ -58,6 +59,7 @@ def fit_vocabulary(
         tokenizer, loader = other.tokenizer(), other.tokenizer_name
         roles += [role for role in _SHARED_ROLES if role in base.special]
 
+    roles = [*task.special_tokens_for(tokenizer), *roles]
     kept, own_tokens = tokenizer is base, _wanted_tokens(stored, tokenizer, recipe, texts)
     spelled = {text.strip() for text in tokenizer.spellings()} if own_tokens else set()
     tokens = [token for token in own_tokens if token not in spelled]
@@ -106,8 +108,10 @@ def check_size(tokenizer: Tokenizer, rows: int) -> None:
         )
 
 
-def _default(stored: StoredModel, task: type[Task]) -> str:
+def _default(stored: StoredModel, task: type[Task], own: Tokenizer) -> str:
     name = task.default_tokenizer(stored.family)
+    if own.chat_template or stored.config.get("model_type") in registry().data["own_vocabulary"]:
+        return Backbone.tokenizer_name
     replacements = registry().data["default_tokenizers"].get(name, {})
     return str(replacements.get("writing" if task.needs in WRITING else "reading", name))
 

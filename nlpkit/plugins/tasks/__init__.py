@@ -8,6 +8,7 @@ def register_tasks(register: Register) -> None:
     register("ernie-gen", f"{__name__}.ernie_gen.task:ErnieGen", "Continue a text, by infilling")
     register("unilm-sms", f"{__name__}.sms.task:UnilmSms", "Restore disguised spam SMS")
     register("pegasus", f"{__name__}.pegasus.task:Pegasus", "Write summaries and titles")
+    register("chat", f"{__name__}.chat.task:Chat", "Answer questions, and hold conversations")
     register("classify", f"{__name__}.classify.task:Classify", "Label a text, or a pair of texts")
     register("tag", f"{__name__}.tag.task:Tag", "Find labelled spans, such as names")
     for name, target, summary in (

@@ -81,6 +81,9 @@ class ErnieTinyTokenizer(Tokenizer):
     def _is_word(self, text: str) -> bool:
         return text in self._words and (len(text) <= _LONGEST_WORD or text + "\0" in self._ids)
 
+    def is_settled(self, ids: Sequence[int]) -> bool:
+        return True
+
     def decode(self, ids: Sequence[int]) -> str:
         """Encoding puts a space before every word and character, so decoding drops all spaces."""
         pieces = (self._tokens.get(i, "") for i in ids if i not in self.special.values())

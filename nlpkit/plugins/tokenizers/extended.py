@@ -51,6 +51,8 @@ class ExtendedTokenizer(PretrainedTokenizer):
 
     @classmethod
     def fit(cls, base: Tokenizer, texts: Iterable[str]) -> Tokenizer:
+        if base.chat_template:
+            return base
         own = base if isinstance(base, PipelineTokenizer) else getattr(base, "as_pipeline", None)
         if own is None or not _can_extend(own):
             is_whole = base.decode(base.encode([_PROBE])[0]).strip() == _PROBE

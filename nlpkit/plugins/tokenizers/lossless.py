@@ -124,6 +124,9 @@ class LosslessTokenizer(Tokenizer):
     def offsets(self, text: str) -> list[tuple[int, int]]:
         return [(start, end) for _, start, end in self._scan(text)]
 
+    def is_settled(self, ids: Sequence[int]) -> bool:
+        return True
+
     def decode(self, ids: Sequence[int]) -> str:
         # A model can stop in the middle of a character's bytes.
         return b"".join(self._bytes[i] for i in ids).decode(errors="ignore")

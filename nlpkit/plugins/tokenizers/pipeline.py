@@ -14,10 +14,16 @@ from typing import Any, Self
 import tokenizers
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.tokenizer import Tokenizer
+from nlpkit.core.tokenizer import ChatTemplate, Tokenizer
 from nlpkit.helpers.text import IDEOGRAPH
 from nlpkit.plugins.tokenizers.byte_level import as_bytes, as_text, byte_steps
 from nlpkit.plugins.tokenizers.files import read_pipeline
+from nlpkit.plugins.tokenizers.markers import (
+    JINJA_FILE,
+    MarkerReader,
+    read_chat_template,
+    save_chat_template,
+)
 from nlpkit.plugins.tokenizers.special import (
     USUAL_SPELLINGS,
     SpecialTokens,
@@ -41,6 +47,9 @@ _UNLIKELY_SPACE = re.compile(
     | [ ](?='[ ]{_CONTRACTION}) | (?<=\w[ ]['’])[ ](?={_CONTRACTION})""",
     re.VERBOSE,
 )
+# `_UNLIKELY_SPACE` looks ahead from the space before each of these.
+_OPEN_ENDING = re.compile(r"(?:[-/~_@]|['’] ?\w{0,2}|, ?\d{1,3})\s*\Z")
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
 
 
 def _is_latin(token: str) -> bool:
@@ -72,7 +81,13 @@ class PipelineTokenizer(Tokenizer):
     has_words = False
     """Whether a WordPiece entry may be a whole Chinese word."""
 
-    def __init__(self, pipeline: Any, special: SpecialTokens | None = None) -> None:
+    def __init__(
+        self,
+        pipeline: Any,
+        special: SpecialTokens | None = None,
+        chat_template: ChatTemplate | None = None,
+    ) -> None:
+        self.chat_template = chat_template
         special = special or usual_special_tokens(pipeline)
         self.special, self.doubles_separator = dict(special.ids), special.doubles_separator
         self._use(pipeline)
@@ -85,7 +100,15 @@ class PipelineTokenizer(Tokenizer):
         pipeline.encode_special_tokens = True
         self._special_ids = marked_ids(pipeline) | set(self.special.values())
         # A Unigram model holds special tokens as pieces too, and would match them in text.
-        self._structural_ids = self._special_ids - {self.special.get("unk")}
+        self._spelled_out = self._special_ids - {self.special.get("unk")}
+        self._reader = None
+        if self.chat_template:
+            self._reader = MarkerReader(pipeline, self.chat_template.markers)
+            # The reader numbers the tokens that its model lacks in its own way.
+            spelled = (
+                self._spelled_out | set(self.chat_template.markers.values()) - self._special_ids
+            )
+            self._spelled_out = {i for i in spelled if pipeline.model.id_to_token(i) is not None}
         self._size = max(pipeline.get_vocab().values()) + 1
         self.is_extended = self.is_wordpiece and bool(byte_steps(pipeline))
         """Whether it is a WordPiece over bytes, as the `extended` tokenizer makes."""
@@ -103,11 +126,15 @@ class PipelineTokenizer(Tokenizer):
     @classmethod
     def load(cls, folder: Path) -> Self:
         pipeline = read_pipeline(folder)
-        return cls(pipeline, read_special_tokens(folder, pipeline))
+        return cls(
+            pipeline, read_special_tokens(folder, pipeline), read_chat_template(folder, pipeline)
+        )
 
     def save(self, folder: Path) -> None:
         self.pipeline.save(str(folder / "tokenizer.json"))
         self.special_tokens.save(folder)
+        if self.chat_template:
+            save_chat_template(self.chat_template, folder)
 
     def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
         if self._takes_pieces:
@@ -177,27 +204,44 @@ class PipelineTokenizer(Tokenizer):
         return spellings
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        encodings = self.pipeline.encode_batch_fast(list(texts), add_special_tokens=False)
+        reader = self._reader or self
+        encodings = reader.pipeline.encode_batch_fast(list(texts), add_special_tokens=False)
         return [
-            ids
-            if self._structural_ids.isdisjoint(ids := encoding.ids)
+            self._real_ids(ids)
+            if self._spelled_out.isdisjoint(ids := encoding.ids)
             else [token_id for token_id, _ in self._spell_out(text)]
             for text, encoding in zip(texts, encodings, strict=True)
         ]
+
+    def encode_marked(self, parts: Sequence[str]) -> list[int]:
+        if not self._reader:
+            return super().encode_marked(parts)
+        return self.encode([self._reader.text(parts)])[0]
+
+    def _real_ids(self, ids: list[int]) -> list[int]:
+        return self._reader.real_ids(ids) if self._reader else ids
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         return [span for _, span in self._spell_out(text)]
 
     def _spell_out(self, text: str) -> list[tuple[int, tuple[int, int]]]:
-        encoding = self.pipeline.encode(text, add_special_tokens=False)
+        encoding = (self._reader or self).pipeline.encode(text, add_special_tokens=False)
         pieces = []
         for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token_id in self._structural_ids:
+            if token_id in self._spelled_out:
                 letters = map(self.pipeline.token_to_id, self.pipeline.id_to_token(token_id))
                 pieces += [(letter or self.special["unk"], (start, end)) for letter in letters]
             else:
-                pieces.append((token_id, (start, end)))
+                pieces += [(real, (start, end)) for real in self._real_ids([token_id])]
         return pieces
+
+    def is_settled(self, ids: Sequence[int]) -> bool:
+        last = next((i for i in reversed(ids) if i not in self._special_ids), None)
+        # SentencePiece's bytes are decoded in runs, and one bad byte spoils its whole run.
+        if last is not None and _BYTE_TOKEN.fullmatch(self.pipeline.id_to_token(last) or ""):
+            return False
+        text = self.decode(ids)
+        return not (text.endswith("\ufffd") or (self.is_wordpiece and _OPEN_ENDING.search(text)))
 
     def decode(self, ids: Sequence[int]) -> str:
         kept = [i for i in ids if i not in self._special_ids]
@@ -226,6 +270,10 @@ class PipelineTokenizer(Tokenizer):
             options = {"pad_token": end, **options, "eos_token": end}
             options["split_special_tokens"] = True
             options["tokenizer_class"] = "PreTrainedTokenizerFast"
+            if template := self.chat_template:
+                # transformers finds a template's markers in the text, like any special tokens.
+                options |= template.variables | {"split_special_tokens": False}
+                (folder / JINJA_FILE).write_text(template.source, "utf-8")
         elif self.is_wordpiece:
             own = pipeline.get_vocab_size(with_added_tokens=False)
             added = {

@@ -50,6 +50,11 @@ def read_special_tokens(folder: Path, pipeline: Any) -> SpecialTokens:
     if (folder / "run.json").exists():  # A run without that file used the usual tokens.
         return usual
 
+    # A BPE's tokenizer.json flags its special tokens. Qwen's <unk> and </s> are ordinary pieces.
+    is_whole_bpe = isinstance(pipeline.model, tokenizers.models.BPE)
+    is_whole_bpe &= (folder / "tokenizer.json").exists()
+    if is_whole_bpe and (marked := marked_ids(pipeline)):
+        ids = {role: token_id for role, token_id in ids.items() if token_id in marked}
     options, config = read_options(folder), optional_json(folder / "config.json")
     is_wordpiece = isinstance(pipeline.model, tokenizers.models.WordPiece)
     family = (options.get("tokenizer_class") or config.get("model_type") or "").lower()
@@ -57,19 +62,29 @@ def read_special_tokens(folder: Path, pipeline: Any) -> SpecialTokens:
         named = (pipeline.token_to_id(options[key]) for key in keys if options.get(key))
         ids |= next(({role: found} for found in named if found is not None), {})
     if not is_wordpiece:  # BERT configs often carry an eos_token_id that means nothing
-        end = (config | optional_json(folder / "generation_config.json")).get("eos_token_id")
-        end = end[0] if isinstance(end, list) and end else end
-        if isinstance(end, int) and 0 <= end < pipeline.get_vocab_size():
-            ids["end"] = end
+        ends = end_ids(folder, pipeline)
+        named_end = pipeline.token_to_id(options.get("eos_token") or "")
+        ids |= {"end": named_end if named_end in ends else ends[0]} if ends else {}
 
     before, between, after = _template(pipeline)
     ids |= {"start": before[0]} if before else {}
     ids |= {"end": after[-1]} if after else {}
-    has_none = after or (family.startswith(_CLASSES_WITHOUT_START) and not is_wordpiece)
+    has_none = (
+        after or is_whole_bpe or (family.startswith(_CLASSES_WITHOUT_START) and not is_wordpiece)
+    )
     if has_none and not (before or options.get("add_bos_token")):
         ids.pop("start", None)
     doubles = len(between) > 1 if after else usual.doubles_separator and "start" in ids
     return SpecialTokens(ids, doubles)
+
+
+def end_ids(folder: Path, pipeline: Any) -> list[int]:
+    """The tokens at which the model's configs say that it stops."""
+    config = optional_json(folder / "config.json")
+    given = (config | optional_json(folder / "generation_config.json")).get("eos_token_id")
+    size = pipeline.get_vocab_size()
+    listed = given if isinstance(given, list) else [given]
+    return [end for end in listed if isinstance(end, int) and 0 <= end < size]
 
 
 def read_options(folder: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt
@@ -14,14 +14,13 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Column, Example, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.plugins.tasks.ernie_gen import demo
+from nlpkit.plugins.tasks.generation.instructed import InstructedSettings, InstructedTask
 from nlpkit.plugins.tasks.generation.layouts import InfillingLayout, Layout
 from nlpkit.plugins.tasks.generation.published import CONTINUES, published_generator
-from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask, joined
-
-_MOST_TOKENS_A_CHARACTER = 4
+from nlpkit.plugins.tasks.generation.task import GeneratingTask, joined
 
 
-class ErnieGenSettings(GeneratingSettings):
+class ErnieGenSettings(InstructedSettings):
     max_source_length: PositiveInt = Field(128, description="Tokens kept from a source's end")
     max_target_length: PositiveInt = Field(
         128, description="Tokens kept from a target's start, and the most that are generated"
@@ -35,7 +34,7 @@ class ErnieGenSettings(GeneratingSettings):
     )
 
 
-class ErnieGen(GeneratingTask):
+class ErnieGen(InstructedTask):
     Settings = ErnieGenSettings
     needs = "infilling"
     special_tokens = ("end", "mask")
@@ -48,6 +47,11 @@ class ErnieGen(GeneratingTask):
         ),
     )
     metrics = ("rouge", "bleu")
+    default_instructions: ClassVar[dict[str, str]] = {
+        "zh": "续写下面的文字，只输出续写的部分。",
+        "en": "Continue this text. Write only the continuation.",
+    }
+    prompt = GeneratingTask.prompt  # It can be streamed, as its `spell` only appends.
 
     @classmethod
     def demo(cls) -> list[Row]:
@@ -59,10 +63,15 @@ class ErnieGen(GeneratingTask):
         state = published_generator(checkpoint, folder, CONTINUES)
         if state.trained:
             state.settings["max_source_length"] = state.settings["max_length"]
-        return state
+        return cls.with_instructions(state, folder)
+
+    @classmethod
+    def special_tokens_for(cls, tokenizer: Tokenizer) -> tuple[str, ...]:
+        return ("end",) if tokenizer.chat_template else cls.special_tokens
 
     def make_layout(self) -> Layout:
-        if self.facts.get("published"):
+        """An instruction model keeps to predicting the next token, as it was taught."""
+        if self.facts.get("published") or self.tokenizer.chat_template:
             return super().make_layout()
         return infilling_layout(self.backbone, self.tokenizer)
 
@@ -96,12 +105,9 @@ class ErnieGen(GeneratingTask):
         return replace(example, data=example.data._replace(fed=fed))
 
     def spell(self, source: Sequence[int], output: Sequence[int]) -> str:
-        """Decode after the source's last character, or the output would lose a leading space."""
-        decode = self.tokenizer.decode
-        if not self.facts.get("published"):
-            return decode(output)
-        [before] = self.tokenizer.encode([decode(source[-_MOST_TOKENS_A_CHARACTER:])[-1:]])
-        return decode([*before, *output])[len(decode(before)) :]
+        if self.facts.get("published") and not self.template:
+            return self.spell_after(source, output)
+        return self.tokenizer.decode(output)
 
     def source_texts(self, inputs: Row) -> list[str]:
         return list(map(joined, inputs))

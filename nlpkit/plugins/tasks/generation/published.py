@@ -62,6 +62,8 @@ def published_generator(checkpoint: Checkpoint, folder: Path, kinds: tuple[str, 
     config = checkpoint.config
     if not any(name.endswith(kinds) for name in config.get("architectures") or []):
         return TaskState()
+    if (folder / "modules.json").exists():  # an embedder, such as Qwen3-Embedding
+        return TaskState()
     general, tasks = _general_settings(config, folder), _task_settings(config)
     theirs = general | tasks.pop("summarization", {})
     banned = _listed(theirs.get("suppress_tokens"))

@@ -29,12 +29,14 @@ from nlpkit.plugins.tasks.generation.published import (
     generation_config,
 )
 from nlpkit.plugins.tasks.generation.step import CachedStep
+from nlpkit.plugins.tasks.generation.templates import Template
 from nlpkit.plugins.tasks.inputs import warn_if_unreadable
 
 logger = logging.getLogger(__name__)
 
 # Chinese and Japanese put no space beside their characters or their full-width punctuation.
 _UNSPACED = re.compile(f"{IDEOGRAPH.pattern}|[\\s\u3000-\u30ff\uff00-\uffef]")
+_MOST_TOKENS_A_CHARACTER = 4
 
 
 class GeneratingSettings(Settings):
@@ -69,6 +71,8 @@ class Pair(NamedTuple):
     target: list[int]
     fed: list[int] | None = None
     """The target as the model sees it in training, if that isn't the clean one."""
+    learned: list[bool] | None = None
+    """Which of the target's tokens, and of its end token, the loss counts. By default, all."""
 
 
 class GeneratingTask(Task):
@@ -95,9 +99,11 @@ class GeneratingTask(Task):
         self.layout = self.make_layout()
         copies = backbone.family == "encoder" if settings.use_copy is None else settings.use_copy
         self.pointer = Pointer(self) if copies else None
-        self.end_id = tokenizer.special_id("end")
+        self.template = template = self.make_template()
+        """The backbone's chat template, if it frames the sources in place of special tokens."""
+        self.end_id = template.end_ids[0] if template else tokenizer.special_id("end")
         published = self.facts.get("published", False)
-        own_ends = self.facts.get("end_ids", [])
+        own_ends = template.end_ids if template else self.facts.get("end_ids", [])
         self.end_ids = [n for n in own_ends if n < backbone.vocabulary_size] or [self.end_id]
         """The tokens that end an output. A published model's may differ from a source's end."""
         # The pointer needs a first token, to stand for generating.
@@ -105,16 +111,18 @@ class GeneratingTask(Task):
         self.closing = [] if published and backbone.family == "decoder" else [self.end_id]
         self.lead = [] if published or self.layout.shares_positions else tokenizer.opening
         """The tokens that begin every target, such as BART's start token."""
+        if template:
+            self.opening, self.closing, self.lead = [], [], []
         self.banned_ids = (
             self.facts.get("banned_ids", [])
             if published
             else sorted(
-                (tokenizer.special_ids - {self.end_id, *self.lead})
+                (tokenizer.special_ids - {*self.end_ids, *self.lead})
                 | set(range(len(tokenizer), backbone.vocabulary_size))
             )
         )
         positions = min(settings.max_length, backbone.max_positions)
-        self._source_room: int = positions - len(self.opening) - len(self.closing)
+        self._source_room: int = positions - self.frame
         self._target_frame = len(self.layout.opening) + len(self.lead) + 1
         self._positions: int = positions
         self._own_limit = getattr(settings, "max_target_length", None)
@@ -125,6 +133,14 @@ class GeneratingTask(Task):
     def make_layout(self) -> Layout:
         start = self.facts.get("decoder_start", self.backbone.decoder_start)
         return PrefixLayout(min(1, self.backbone.segment_count - 1), start)
+
+    def make_template(self) -> Template | None:
+        return None
+
+    @property
+    def frame(self) -> int:
+        """How many tokens enclose a source."""
+        return len(self.opening) + len(self.closing)
 
     def target_room(self, source_length: int) -> int:
         """The most tokens that fit in a target beside such a source, without its end token."""
@@ -139,7 +155,7 @@ class GeneratingTask(Task):
     @property
     def max_length(self) -> int:
         """The most tokens of a source that are read, with its special tokens."""
-        return len(self.enclosed(self._parts_read([[[0] * self._positions]])[0])[0])
+        return self.frame + len(self._parts_read([[[0] * self._positions]])[0][0])
 
     @property
     def total_lengths(self) -> dict[str, int]:
@@ -237,7 +253,7 @@ class GeneratingTask(Task):
         source, target = self.cut(whole_source, whole_target)
         cut = len(source) + len(target) < len(whole_source) + len(whole_target)
         target = [*self.lead, *target]
-        tokens = len(self.opening) + len(source) + len(self.closing)
+        tokens = self.frame + len(source)
         tokens += self.layout.flows * (len(self.layout.opening) + len(target))
         return Example(Pair(source, target), tokens, weight=len(target) + 1, cut=cut)
 
@@ -248,14 +264,21 @@ class GeneratingTask(Task):
         fed = [pair.target if pair.fed is None else pair.fed for pair in pairs]
         labels = np.concatenate([[*pair.target, self.end_id] for pair in pairs])
         tokens, predicting = self.layout.whole(sources, fed)
+        learned = np.concatenate(
+            [pair.learned or [True] * (len(pair.target) + 1) for pair in pairs]
+        )
         if not self.pointer:
+            predicting, labels = predicting[learned], labels[learned]
             states = self.backbone.forward(tokens, wanted=predicting)
             return ops.sum(token_losses(self.backbone, states, labels, smoothing))
 
         pointing, labels = self.pointer.whole(
             self.backbone, tokens, predicting, sources, fed, labels
         )
-        return ops.sum(token_losses(self.backbone, pointing.states, labels, smoothing, pointing))
+        losses = token_losses(self.backbone, pointing.states, labels, smoothing, pointing)
+        if not learned.all():
+            losses = ops.take(losses.reshape([-1, 1]), np.flatnonzero(learned)).reshape([-1])
+        return ops.sum(losses)
 
     def baseline(self, inputs: Sequence[Row]) -> list[Any]:
         return [max(self.source_texts(row), key=len) for row in inputs]
@@ -276,7 +299,7 @@ class GeneratingTask(Task):
         )
         if not layout.shares_positions:
             step.prompts = [layout.opening] * len(sources)
-        elif not self.closing:
+        elif not self.closing and self.facts.get("published"):
             step.prompts = sources
         return step
 
@@ -295,7 +318,7 @@ class GeneratingTask(Task):
         ]
         pending = sorted({job for job in jobs if job[0]}, key=lambda job: (-len(job[0]), job))
         # `min_length` includes the prompt, so batch prompts by how many tokens they still need.
-        least = self.total_lengths.get("min_length", 0) - len(self.opening)
+        least = self.total_lengths.get("min_length", 0) - self.frame
         done = {}
         for owed, group in groupby(pending, lambda job: max(0, least - len(job[0]))):
             decoder = self._decoder_with_minimum(owed) if owed else self.decoder
@@ -322,6 +345,12 @@ class GeneratingTask(Task):
     def spell(self, source: Sequence[int], output: Sequence[int]) -> str:
         return self.tokenizer.decode(output)
 
+    def spell_after(self, source: Sequence[int], output: Sequence[int]) -> str:
+        """Decode after the source's last character, or the output would lose a leading space."""
+        decode = self.tokenizer.decode
+        [before] = self.tokenizer.encode([decode(source[-_MOST_TOKENS_A_CHARACTER:])[-1:]])
+        return decode([*before, *output])[len(decode(before)) :]
+
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         return self.write(list(map(self.source_texts, inputs)), batch_size)
 
@@ -329,11 +358,26 @@ class GeneratingTask(Task):
         self, texts: Sequence[str | Sequence[str]], batch_size: int, cut_warning: str = ""
     ) -> list[Any]:
         """The output for each source, which is given as one text or as several."""
+        outputs = self.generate(*self.sources_and_limits(texts, cut_warning), batch_size)
+        return list(map(self.as_output, outputs))
+
+    def prompt(self, inputs: Row) -> tuple["GeneratingTask", list[int], int]:
+        """For streaming: the task, source and limit with which `predict` generates for this row."""
+        [source], [limit] = self.sources_and_limits([self.source_texts(inputs)])
+        return self, source, limit
+
+    def sources_and_limits(
+        self, texts: Sequence[str | Sequence[str]], cut_warning: str = ""
+    ) -> tuple[list[list[int]], list[int]]:
         wholes = self._tokenized([[text] if isinstance(text, str) else text for text in texts])
         read = self._parts_read(wholes)
         sources = [self.join(parts) if any(parts) else [] for parts in read]
         if cut := [len(s) for s, a, b in zip(sources, read, wholes, strict=True) if a != b]:
             self.warn_once((cut_warning or self.cut_warning).format(cut[0]))
+        return sources, self.limits(sources)
+
+    def limits(self, sources: Ids) -> list[int]:
+        """The most tokens to output for each source."""
         limits = [self.longest_output] * len(sources)
         if most := self.total_lengths.get("max_length"):
             limits = [most - len(prompt) for prompt in self.enclosed(sources)]
@@ -342,7 +386,7 @@ class GeneratingTask(Task):
                     f"The model's own max_length is {most} tokens with the text, and a text has "
                     f"{most - min(limits)}. Say how many to add: --set max_target_length=N."
                 )
-        return list(map(self.as_output, self.generate(sources, limits, batch_size)))
+        return limits
 
     def as_output(self, texts: list[str]) -> str | list[str]:
         return texts if self.decoder.results > 1 else texts[0]

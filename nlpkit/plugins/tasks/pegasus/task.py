@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
@@ -15,6 +15,7 @@ from nlpkit.core.settings import Settings
 from nlpkit.core.task import Column, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.helpers.text import IDEOGRAPH
+from nlpkit.plugins.tasks.generation.instructed import InstructedSettings, InstructedTask
 from nlpkit.plugins.tasks.generation.published import CONTINUES, TRANSLATES, published_generator
 from nlpkit.plugins.tasks.generation.task import GeneratingTask, LengthSettings, joined
 from nlpkit.plugins.tasks.pegasus import demo
@@ -23,7 +24,7 @@ _USUAL_LONGEST_OUTPUT = 128
 _T5_INSTRUCTION = re.compile(r"\s*(summarize|translate (\w+ )*to \w+):", re.IGNORECASE)
 
 
-class PegasusSettings(LengthSettings):
+class PegasusSettings(InstructedSettings, LengthSettings):
     max_target_length: PositiveInt | None = Field(
         None,
         description="The most tokens in a summary. Default: a published model's own limit, or "
@@ -34,7 +35,7 @@ class PegasusSettings(LengthSettings):
     )
 
 
-class Pegasus(GeneratingTask):
+class Pegasus(InstructedTask):
     Settings = PegasusSettings
     columns = (
         Column(
@@ -51,6 +52,10 @@ class Pegasus(GeneratingTask):
     metrics = ("rouge", "bleu")
     decoder_name = "beam"
     baseline_name = "the source's start"
+    default_instructions: ClassVar[dict[str, str]] = {
+        "zh": "用一句话概括下面的文章，只输出这句话。",
+        "en": "Summarize this text in one sentence. Write only that sentence.",
+    }
 
     @classmethod
     def demo(cls) -> list[Row]:
@@ -63,7 +68,8 @@ class Pegasus(GeneratingTask):
 
     @classmethod
     def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
-        return published_generator(checkpoint, folder, TRANSLATES + CONTINUES)
+        state = published_generator(checkpoint, folder, TRANSLATES + CONTINUES)
+        return cls.with_instructions(state, folder)
 
     @classmethod
     def check(cls, row: Row) -> None:
@@ -78,7 +84,8 @@ class Pegasus(GeneratingTask):
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
         titles = [title for row in rows for title in _references(row[1])]
         lengths = sorted(map(len, tokenizer.encode(titles)))
-        return ({} if settings.prefix is None else {"prefix": settings.prefix}) | {
+        return super().study(rows, tokenizer, settings) | {
+            **({} if settings.prefix is None else {"prefix": settings.prefix}),
             "longest_output": lengths[len(lengths) * 99 // 100] * 3 // 2 + 2,
             "usual_characters": int(median(map(len, titles))),
         }
@@ -100,6 +107,11 @@ class Pegasus(GeneratingTask):
             task = self if instruction is None else self._following(instruction)
             outputs.update(zip(part, task.write(part, batch_size), strict=True))
         return [outputs[text] for text in texts]
+
+    def prompt(self, inputs: Row) -> tuple[GeneratingTask, list[int], int]:
+        instruction = self._instruction(self.source_texts(inputs)[0])
+        task = self if instruction is None else self._following(instruction)
+        return GeneratingTask.prompt(task, inputs)
 
     def _instruction(self, text: str) -> str | None:
         """Which of a published model's other tasks the text asks for. None is a summary."""

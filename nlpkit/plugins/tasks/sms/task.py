@@ -3,14 +3,17 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, NonNegativeFloat
 
+from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.settings import FromFile
 from nlpkit.core.task import Column, Example, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
-from nlpkit.plugins.tasks.generation.task import GeneratingSettings, GeneratingTask
+from nlpkit.plugins.tasks.generation.instructed import InstructedSettings, InstructedTask
+from nlpkit.plugins.tasks.generation.published import CONTINUES, published_generator
 from nlpkit.plugins.tasks.sms import demo
 from nlpkit.plugins.tasks.sms.contacts import keep_contacts
 from nlpkit.plugins.tasks.sms.disguises import synthetic_pairs
@@ -18,10 +21,10 @@ from nlpkit.plugins.tasks.sms.edits import rewritten
 from nlpkit.plugins.tasks.sms.parts import aligned_parts, windows
 from nlpkit.plugins.tasks.sms.restoring import Restorer, learn_disguises
 
-_SHORTEST_WINDOW = 32
+_SHORTEST_WINDOW, _PUBLISHED_WINDOW = 32, 256
 
 
-class UnilmSmsSettings(GeneratingSettings):
+class UnilmSmsSettings(InstructedSettings):
     keep_contacts: bool = Field(
         True,
         description="Keep links, numbers and undisguised words, whatever the model wrote. "
@@ -35,7 +38,7 @@ class UnilmSmsSettings(GeneratingSettings):
     )
 
 
-class UnilmSms(GeneratingTask):
+class UnilmSms(InstructedTask):
     Settings = UnilmSmsSettings
     columns = (
         Column(
@@ -45,10 +48,25 @@ class UnilmSms(GeneratingTask):
     )
     metrics = ("bleu", "rouge", "exact-match", "cer")
     output_kind = "rewrite"
+    default_instructions: ClassVar[dict[str, str]] = {
+        "zh": "下面的短信用了谐音字、形近字和多余的符号。"
+        "请还原成正常的写法，其余内容不变，只输出还原后的短信。"
+    }
 
     @classmethod
     def demo(cls) -> list[Row]:
         return demo.rows()
+
+    @classmethod
+    def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
+        """Of an instruction model's settings, a penalty on repeats would punish every copy."""
+        state = cls.with_instructions(published_generator(checkpoint, folder, CONTINUES), folder)
+        if "default_instructions" not in state.facts:
+            return TaskState()
+        facts = state.facts | {"usual_longest_source": _PUBLISHED_WINDOW, "total_lengths": {}}
+        return TaskState(
+            facts=facts, trained=True, settings={"max_length": state.settings["max_length"]}
+        )
 
     @classmethod
     def augment(cls, rows: list[Row], settings: Any) -> list[Row]:
@@ -64,7 +82,7 @@ class UnilmSms(GeneratingTask):
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
         lengths = sorted(map(len, tokenizer.encode([source for source, _ in rows])))
-        return {
+        return super().study(rows, tokenizer, settings) | {
             "usual_longest_source": lengths[len(lengths) * 99 // 100],
             "disguises": learn_disguises(rows),
         }

@@ -1,0 +1,1 @@
+"""Answer a conversation, through the chat template of the backbone."""
