@@ -27,11 +27,31 @@ def read_pipeline(folder: Path) -> Any:
         normalizer.strip_accents = options.get("strip_accents", normalizer.strip_accents)
         splits = options.get("tokenize_chinese_chars", normalizer.handle_chinese_chars)
         normalizer.handle_chinese_chars = splits
+    if optional_json(folder / "config.json").get("model_type") == "llama":
+        _split_as_transformers_does(pipeline, options)
     if isinstance(first := pipeline.pre_tokenizer, pre_tokenizers.ByteLevel):
         first.add_prefix_space = bool(options.get("add_prefix_space", first.add_prefix_space))
     pipeline.no_padding()
     pipeline.no_truncation()
     return pipeline
+
+
+def _split_as_transformers_does(pipeline: Any, options: dict[str, Any]) -> None:
+    """transformers rebuilds these two tokenizers by their class, and not from tokenizer.json.
+
+    Llama 2's file puts a space after every special token, and SmolLM2's splits digits off first.
+    """
+    named, first = options.get("tokenizer_class") or "", pipeline.pre_tokenizer
+    steps = list(first) if isinstance(first, pre_tokenizers.Sequence) else []
+    if named.startswith("GPT2") and steps[1:] and isinstance(steps[0], pre_tokenizers.Digits):
+        pipeline.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    elif named.startswith("Llama") and getattr(pipeline.model, "byte_fallback", False):
+        has_prefix = options.get("add_prefix_space") is not False
+        scheme = "never" if not has_prefix else "always" if options.get("legacy") else "first"
+        pipeline.normalizer = normalizers.Sequence([])
+        pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        joining = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        pipeline.decoder = decoders.Sequence([*joining, decoders.Strip(" ", int(has_prefix))])
 
 
 def _read(folder: Path, options: dict[str, Any]) -> Any:
