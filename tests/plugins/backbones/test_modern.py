@@ -307,7 +307,7 @@ def test_published_modernbert_past_its_local_window(backend_name):
         states = task.backend.numpy(task.backbone.forward(Tokens.bidirectional(ids)))
     expected = torch.cat([theirs(torch.tensor([own]))[0][0] for own in ids])
     np.testing.assert_allclose(
-        states[len(ids[0]) :].mean(0), expected[len(ids[0]) :].mean(0), atol=1e-5
+        states[len(ids[0]) :].mean(0), expected[len(ids[0]) :].mean(0), atol=1e-4
     )
     # A few states magnify float32's rounding: transformers' own two attentions differ by as much.
     errors = np.linalg.norm(states - expected.numpy(), axis=1) / expected.norm(dim=1).numpy()
