@@ -5,10 +5,12 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import TINY, VOCABULARY, invoke, paddlenlp_python
+from support import TINY, VOCABULARY, invoke, make_backend, make_task, paddlenlp_python
 
 import nlpkit
 from nlpkit import NlpkitError
+from nlpkit.core.registry import Entry
+from nlpkit.core.tokens import Tokens
 from nlpkit.testing import TINY_CONFIGS
 
 torch = pytest.importorskip("torch")
@@ -19,6 +21,8 @@ MODELS = {
     "albert": ("AutoModelForMaskedLM", TINY | {"embedding_size": 16}),
     "roformer": ("AutoModelForMaskedLM", TINY | {"embedding_size": 32}),
     "mpnet": ("AutoModelForMaskedLM", TINY),
+    "mamba": ("AutoModelForCausalLM", TINY | {"state_size": 4}),
+    "mistral": ("AutoModelForCausalLM", TINY | {"num_key_value_heads": 2, "sliding_window": 3}),
     "gpt_neox": ("AutoModelForCausalLM", TINY),
     "mbart": ("AutoModelForSeq2SeqLM", TINY_CONFIGS["bart"] | {"vocab_size": len(VOCABULARY)}),
 }
@@ -57,7 +61,7 @@ def test_generating_is_learned_and_saved(task, model_type, tmp_path):
         nlpkit.load(result.path, backend="paddle")
 
 
-@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("model_type", ["albert", "roformer", "mpnet", "gpt_neox", "mbart"])
 def test_classifying_with_another_tokenizer(model_type, tmp_path):
     rows = [(source, "ab"[n % 2]) for n, (source, _) in enumerate(PAIRS)]
     settings = {
@@ -80,17 +84,16 @@ def test_an_impossible_pairing_names_the_possible_ones(tmp_path):
     done = invoke("run", "ernie-gen", "--backbone", backbone)
     assert done.exit_code == 2
     assert "can do infilling" in done.stderr and "classify, tag" in done.stderr
-    assert f"transformers:{tmp_path}" in invoke("run", "classify", "--backbone", tmp_path).stderr
 
 
 def test_what_a_bridge_cannot_do_is_said(tmp_path, caplog):
-    backbone = saved("mpnet", tmp_path / "model")
+    backbone = saved("albert", tmp_path / "model")
     transformers.AutoModelForSequenceClassification.from_pretrained(
         tmp_path / "model"
     ).save_pretrained(tmp_path / "model")
-    with pytest.raises(NlpkitError, match="A bridged model can't be exported"):
-        nlpkit.export(backbone, "transformers", tmp_path / "out")
-    assert "can't use the head of a MPNetForSequenceClassification" in caplog.text
+    with pytest.raises(NlpkitError, match="not to PaddleNLP"):
+        nlpkit.export(backbone, "paddlenlp", tmp_path / "out")
+    assert "can't use the head of a AlbertForSequenceClassification" in caplog.text
 
 
 def test_a_missing_layer_is_an_error(tmp_path):
@@ -135,3 +138,71 @@ def test_a_published_tagger_predicts_as_it_is(tmp_path):
     spans = nlpkit.load(backbone, precision="fp32").predict("公司中标")
     assert [span["label"] for span in spans] == ["AB"[n] for n in expected.indices]
     np.testing.assert_allclose([s["score"] for s in spans], expected.values.detach(), atol=1e-5)
+
+
+def test_another_model_type_finds_the_bridge_by_itself(tmp_path, monkeypatch):
+    named = saved("roformer", tmp_path)
+    vectors = [nlpkit.load(name, precision="fp32").embed("公司中标") for name in (named, tmp_path)]
+    np.testing.assert_array_equal(*vectors)
+    monkeypatch.setattr(Entry, "installed", property(lambda entry: entry.name != "transformers"))
+    with pytest.raises(NlpkitError, match=r"doesn't carry .*'roformer'.*transformers"):
+        nlpkit.load(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_neox", "mistral", "mbart", "mamba"])
+def test_the_cache_changes_no_token_and_feeds_few(model_type, tmp_path):
+    saved(model_type, tmp_path)
+    rules = {"copy": model_type == "mbart", "min_length": 12, "no_repeat_ngram": 2}
+    for decoder in ("speculative", "beam"):
+        task = make_task("pegasus", tmp_path, make_backend("torch"), decoder=decoder, **rules)
+        sources, widths = task.tokenizer.encode([source * 3 for source, _ in PAIRS]), []
+        with task.backend.inference():
+            assert task.backbone._caches_alike == (model_type != "mamba")
+            task.backbone._head.register_forward_pre_hook(
+                lambda _, x, w=widths: w.append(x[0].shape)
+            )
+            cached = task.generate(sources, [14] * 4, 4)
+            fed = [shape[1] for shape in widths if len(shape) == 3]
+            task.backbone._caches_alike = False
+            assert cached == task.generate(sources, [14] * 4, 4)
+        assert decoder != "beam" or (set(fed[1:]) == {1}) == (model_type != "mamba")
+
+
+@pytest.mark.parametrize(
+    ("task", "model_type", "auto"),
+    [
+        ("pegasus", "gpt_neox", "CausalLM"),
+        ("classify", "albert", "SequenceClassification"),
+        ("tag", "roformer", "TokenClassification"),
+    ],
+)
+def test_an_export_gives_the_same_outputs(task, model_type, auto, tmp_path):
+    saved(model_type, tmp_path / "base")
+    labels = {"pegasus": lambda t: t[:2], "classify": lambda t: str(len(t) > 2)}
+    label = labels.get(task, lambda text: " ".join(["B-A", *"O" * (len(text) - 1)]))
+    rows = [(source + "鑫", label(source + "鑫")) for source, _ in PAIRS] + [("上", label("上"))]
+    settings = {"backbone": tmp_path / "base", "max_steps": 3, "lr": 0.01}
+    run = nlpkit.run(task, rows, [("你班", label("你班"))], out=tmp_path / "run", **settings).path
+    folder, ours = nlpkit.export(run, "transformers"), nlpkit.load(run, precision="fp32").task
+    theirs = getattr(transformers, f"AutoModelFor{auto}").from_pretrained(folder)
+    ids = transformers.AutoTokenizer.from_pretrained(folder)("公司鑫")["input_ids"]
+    assert ids[1:-1] == ours.tokenizer.encode(["公司鑫"])[0]
+    expected = theirs(torch.tensor([ids])).logits[0].softmax(-1).detach()
+    with ours.backend.inference():
+        if task == "pegasus":
+            found = ours.backbone.logits(
+                ours.backbone.forward(Tokens.bidirectional([ids]))
+            ).softmax(-1)
+        elif task == "tag":
+            found, expected = ours._probabilities([ours.frame(ids[1:-1])])()[0], expected[1:-1]
+        else:
+            found = list(ours.predict([("公司鑫",)], 1)[0]["probabilities"].values())
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_a_head_that_transformers_computes_otherwise_is_not_exported(tmp_path):
+    rows = [(source, "ab"[n % 2]) for n, (source, _) in enumerate(PAIRS)]
+    settings = {"backbone": saved("roformer", tmp_path / "base"), "max_steps": 3, "lr": 0.05}
+    run = nlpkit.run("classify", rows, [("上班", "a")], out=tmp_path / "run", **settings).path
+    with pytest.raises(NlpkitError, match="head for roformer differs"):
+        nlpkit.export(run, "transformers")

@@ -59,7 +59,23 @@ class StoredModel:
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").exists() and not any(self.folder.glob("*.pdparams")):
             refuse_other_formats(self.folder)
-        return read_model_config(self.folder) | ({"bridge": self._bridge} if self._bridge else {})
+        config = read_model_config(self.folder)
+        bridge = self._bridge or self._fallback_bridge(config["model_type"])
+        return config | ({"bridge": bridge} if bridge else {})
+
+    def _fallback_bridge(self, model_type: str) -> str | None:
+        """A run keeps the backbone that it was trained on, so only a published model falls back."""
+        if (
+            self.run
+            or registry().has("backbone", model_type)
+            or any(self.folder.glob("*.pdparams"))
+        ):
+            return None
+        name = registry().data["fallback_bridge"]
+        is_installed = any(
+            own.name == name and own.installed for own in registry().entries("backbone")
+        )
+        return name if is_installed else None
 
     @property
     def backbone_name(self) -> str:

@@ -1,4 +1,4 @@
-"""What the bridges share: changing a model before it is built, and generating with no cache."""
+"""What the bridges share: changing a model before it is built, and a cache that suits any model."""
 
 import re
 from abc import abstractmethod
@@ -17,6 +17,8 @@ _VOCABULARY_TABLE = re.compile(
     r"emb|wte|shared|lm_head|lm_loss|pred|vocab_|logits_bias|decoder\.(weight|bias)"
 )
 _ID_SHIFT = "nlpkit_id_shift"
+_KEEPS_PAD = "nlpkit_keeps_pad"
+_MOVED_ROLES = ("bos", "eos", "decoder_start")
 _MOST_FIXED_IDS = 8
 
 
@@ -79,15 +81,16 @@ class Bridge(Backbone):
     ) -> None:
         """Models give the padding id's row a meaning of its own, so new ids start after it."""
         pad, size = config.get("pad_token_id") or 0, config["vocab_size"]
+        keeps_pad = origins[pad : pad + 1] == [[pad]]
+        config[_KEEPS_PAD] = keeps_pad and config.get(_KEEPS_PAD, not self._id_shift)
         origins = [[i + self._id_shift for i in ids] for ids in origins]
         self._id_shift = config[_ID_SHIFT] = pad + 1 if pad < _MOST_FIXED_IDS else 0
-        for name, value in weights.items():
-            if _VOCABULARY_TABLE.search(name) and size in value.shape:
-                table = np.moveaxis(value, axis := value.shape.index(size), 0).astype(np.float32)
-                table = np.concatenate([table[: self._id_shift], carry_over(table, origins)])
-                weights[name] = np.ascontiguousarray(np.moveaxis(table, 0, axis))
+        for name, axis in _vocabulary_axes(weights, size).items():
+            table = np.moveaxis(weights[name], axis, 0).astype(np.float32)
+            table = np.concatenate([table[: self._id_shift], carry_over(table, origins)])
+            weights[name] = np.ascontiguousarray(np.moveaxis(table, 0, axis))
         config["vocab_size"] = len(origins) + self._id_shift
-        for key in ("bos", "eos", "decoder_start", *(() if self._id_shift else ("pad",))):
+        for key in (*_MOVED_ROLES, *(() if self._id_shift else ("pad",))):
             if (old := [config.get(f"{key}_token_id")]) != [None]:
                 new = origins.index(old) if old in origins else 0
                 config[f"{key}_token_id"] = new + self._id_shift
@@ -100,9 +103,26 @@ class Bridge(Backbone):
     def _states(self, tokens: Tokens) -> Tensor: ...
 
     def export(self, head: str, peer: str, task_weights: Weights | None = None) -> Checkpoint:
-        raise NlpkitError(
-            "A bridged model can't be exported. Use it with nlpkit.load, or serve it."
-        )
+        raise NlpkitError("This bridge's models can't be exported. Use nlpkit.load, or serve it.")
+
+    def _unshifted(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The model with its tokenizer's ids, and with no keys of nlpkit's in its config."""
+        shift, size = self._id_shift, checkpoint.config["vocab_size"]
+        if shift and not checkpoint.config.get(_KEEPS_PAD):
+            raise NlpkitError(
+                "This model's new vocabulary has moved its padding token, so it can't be exported. "
+                "Train it with its default tokenizer."
+            )
+        own = (_ID_SHIFT, _KEEPS_PAD, "bridge")
+        config = {key: value for key, value in checkpoint.config.items() if key not in own}
+        config["vocab_size"] = size - shift
+        for key in (f"{role}_token_id" for role in _MOVED_ROLES):
+            if isinstance(config.get(key), int):
+                config[key] -= shift
+        weights = dict(checkpoint.weights)
+        for name, axis in _vocabulary_axes(weights, size).items():
+            weights[name] = np.delete(weights[name], slice(shift), axis)
+        return Checkpoint(config, weights)
 
     def cache(self, rows: int) -> Cache:
         return ReplayCache(rows, counts_source=self.family != "encoder-decoder")
@@ -112,9 +132,13 @@ class Bridge(Backbone):
     ) -> Tensor:
         if isinstance(cache, ReplayCache):
             tokens, new = cache.extend(tokens)
-            wanted = new if wanted is None else new[wanted]
+            return self._cached_states(tokens, cache, new if wanted is None else new[wanted])
         states = self.backend.float32(self._states(tokens))
         return states if wanted is None else self.backend.take(states, wanted)
+
+    def _cached_states(self, tokens: Tokens, cache: ReplayCache, wanted: Array) -> Tensor:
+        """`tokens` are all those so far, and the wanted ones are new."""
+        return self.backend.take(self.backend.float32(self._states(tokens)), wanted)
 
     def _padded(self, tokens: Tokens) -> tuple[dict[str, Tensor], Array, Array]:
         """The inputs that every model takes, each cell's token, and which cells are real."""
@@ -130,3 +154,11 @@ class Bridge(Backbone):
 
     def _packed(self, states: Tensor, real: Array) -> Tensor:
         return self.backend.take(states.reshape([real.size, -1]), np.flatnonzero(real))
+
+
+def _vocabulary_axes(weights: Weights, size: int) -> dict[str, int]:
+    return {
+        name: value.shape.index(size)
+        for name, value in weights.items()
+        if _VOCABULARY_TABLE.search(name) and size in value.shape
+    }

@@ -66,6 +66,9 @@ class BridgedTokenizer(Tokenizer):
     def save(self, folder: Path) -> None:
         self._theirs.save_pretrained(str(folder))
 
+    def export(self, folder: Path, peer: str, closes: bool = True) -> None:
+        (self.as_pipeline or super()).export(folder, peer, closes)
+
     def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
         self._theirs.add_tokens(list(tokens))
         names = {f"{_ADDED.get(role, role)}_token": f"[{role.upper()}]" for role in roles}

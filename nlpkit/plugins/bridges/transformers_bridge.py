@@ -3,7 +3,8 @@
 import inspect
 import json
 from contextlib import AbstractContextManager, suppress
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +13,14 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from nlpkit.core.backbone import Changes, Checkpoint
-from nlpkit.core.backend import Tensor
+from nlpkit.core.backbone import Changes, Checkpoint, Weights
+from nlpkit.core.backend import Cache, Tensor
 from nlpkit.core.errors import NlpkitError
-from nlpkit.core.tokens import Tokens
+from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.backbones.weights import refuse_mismatch
-from nlpkit.plugins.bridges.bridge import Bridge
+from nlpkit.plugins.bridges.bridge import Bridge, ReplayCache
 from nlpkit.plugins.bridges.tokenizer import BridgedTokenizer
+from nlpkit.plugins.bridges.transformers_cache import KeyValueCache
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -28,6 +30,10 @@ _LM_CLASSES = {
     "encoder-decoder": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     "decoder": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING,
 }
+_HEAD_CLASSES = {
+    "classify": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    "tag": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+}
 _LOWER = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -35,7 +41,7 @@ def _their_config(config: dict[str, Any]) -> Any:
     if config["model_type"] not in transformers.CONFIG_MAPPING:
         raise NlpkitError(
             f"transformers has no '{config['model_type']}' model of its own, and nlpkit never "
-            "runs a model's code."
+            "runs a model's code. If a plugin carries that architecture, install it."
         )
     return transformers.AutoConfig.for_model(**config)
 
@@ -188,6 +194,80 @@ class TransformersBridge(Bridge):
         both = torch.cat([memory, self._packed(states, real_target).float()])
         return self.backend.take(both, tokens.places_source_first)
 
+    def cache(self, rows: int) -> Cache:
+        if not self._caches_alike:
+            return super().cache(rows)
+        return KeyValueCache(self.backend, rows, self.family == "decoder")
+
+    @cached_property
+    def _caches_alike(self) -> bool:
+        """Whether padding, cropping and reordering this model's cache leave its states the same.
+
+        A recurrent state, for one, can't be cropped. Such a model runs all its tokens again.
+        """
+        if self.family == "encoder" or not self._head:
+            return False
+        is_decoder, results = self.family == "decoder", []
+        with suppress(Exception), self.backend.inference():
+            for own in (KeyValueCache(self.backend, 2, is_decoder), ReplayCache(2, is_decoder)):
+                sources = Tokens.bidirectional([[5, 6, 7, 8], [9]])
+                first = _following([[5], [6]], sources.lengths * is_decoder)
+                self.forward(Tokens.join(sources, first), own)
+                own.lengths = sources.lengths * is_decoder + 1
+                self.forward(_following([[7, 8, 9], [9, 8, 7]], own.lengths), own)
+                own.lengths = own.lengths + np.array([1, 2])
+                own.select(np.array([1, 0, 1]))
+                results.append(self.forward(_following([[5], [6], [7]], own.lengths), own))
+            tolerance = 1e-3 if self.backend.precision == "fp32" else 0.03
+            return bool((results[0] - results[1]).norm() <= tolerance * results[1].norm())
+        return False
+
+    def _cached_states(self, tokens: Tokens, cache: ReplayCache, wanted: Array) -> Tensor:
+        if not isinstance(cache, KeyValueCache):
+            return super()._cached_states(tokens, cache, wanted)
+        ops, is_source = self.backend, (tokens.levels == 0) & (self.family == "encoder-decoder")
+        target = tokens.where(~is_source)
+        index, real, start = cache.table(target)
+        pad = self.config.get("pad_token_id") or 0
+        ids = ops.tensor(np.where(real, target.ids[index] + self._id_shift, pad)[:, start:])
+        inputs = {
+            "past_key_values": self._new_past() if cache.past is None else cache.past,
+            "use_cache": True,
+        }
+        states, cells = [], np.zeros(len(tokens.ids), np.int64)
+        cells[np.flatnonzero(~is_source)[index[:, start:][real[:, start:]]]] = np.flatnonzero(
+            real[:, start:]
+        )
+        self._model.eval()
+        with self._in_precision():
+            if self.family == "decoder":
+                inputs |= {"input_ids": ids, "attention_mask": ops.tensor(real.astype(np.int64))}
+                if "position_ids" in inspect.signature(self._model.forward).parameters:
+                    inputs["position_ids"] = ops.tensor(
+                        target.positions[index[:, start:]] + self._offset
+                    )
+            else:
+                if not cache.memory:
+                    source, _, is_read = self._padded(tokens.where(is_source))
+                    states = [self._model.get_encoder()(**source)[0]]
+                    cache.memory = {"states": states[0], "mask": source["attention_mask"]}
+                    cells[is_source] = real.size + np.flatnonzero(is_read)
+                inputs |= {"decoder_input_ids": ids, "attention_mask": cache.memory["mask"]}
+                inputs["encoder_outputs"] = (cache.memory["states"],)
+            found, _ = self._before_head(**inputs)
+        cache.past = inputs["past_key_values"]
+        return ops.take(
+            torch.cat([x.flatten(0, 1).float() for x in (found, *states)]), cells[wanted]
+        )
+
+    def _new_past(self) -> Any:
+        """With no config, every layer keeps all its keys, so that it can be cropped."""
+        if self.family == "decoder":
+            return transformers.DynamicCache()
+        return transformers.EncoderDecoderCache(
+            transformers.DynamicCache(), transformers.DynamicCache()
+        )
+
     def logits(self, states: Tensor) -> Tensor:
         with self._in_precision():
             return self._logits(states)
@@ -200,6 +280,48 @@ class TransformersBridge(Bridge):
     def checkpoint(self) -> Checkpoint:
         weights = {k: self.backend.numpy(v) for k, v in self._model.state_dict().items()}
         return Checkpoint(self.config | {"architectures": [type(self._model).__name__]}, weights)
+
+    def export(self, head: str, peer: str, task_weights: Weights | None = None) -> Checkpoint:
+        if peer == "paddlenlp":
+            raise NlpkitError("A model of transformers is exported to it, and not to PaddleNLP.")
+        model = self._model if head == "lm" else self._model.base_model
+        if head in _HEAD_CLASSES:
+            model = self._with_head(head, task_weights or {})
+        weights = {k: self.backend.numpy(v) for k, v in model.state_dict().items()}
+        config = self.config | {"architectures": [type(model).__name__]}
+        config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
+        return self._unshifted(Checkpoint(config, weights))
+
+    def _with_head(self, head: str, task_weights: Weights) -> Any:
+        """transformers' classifier or tagger with the task's layers, if it computes the same."""
+        ours = {name: torch.tensor(value) for name, value in task_weights.items()}
+        with suppress(KeyError, ValueError, RuntimeError), torch.no_grad():
+            config = _their_config(self.config)
+            config.num_labels = len(ours["classifier.bias"])
+            model = _HEAD_CLASSES[head][type(config)](config).eval()
+            model.base_model.load_state_dict(self._model.base_model.state_dict(), strict=False)
+            names = ["pool", "classifier"] if head == "classify" else ["classifier"]
+            layers = [own for own in model.modules() if isinstance(own, torch.nn.Linear)]
+            for name, layer in zip(names, layers[-len(names) :], strict=True):
+                layer.load_state_dict({part: ours[f"{name}.{part}"] for part in ("weight", "bias")})
+            tokens = Tokens.bidirectional([[5, 6, 7]])
+            states = self.forward(tokens).cpu()
+            if head == "classify":
+                states = layers[-2](states[:1]).tanh()
+            theirs = model(torch.tensor(tokens.ids[None]) + self._id_shift).logits
+            if torch.allclose(theirs.flatten(), layers[-1](states).flatten(), atol=1e-4):
+                return model
+        raise NlpkitError(
+            f"transformers' head for {self.config['model_type']} differs from the one that nlpkit "
+            "trained, so it can't be exported. Use it with nlpkit.load, or serve it."
+        )
+
+
+def _following(ids: list[list[int]], first_positions: Array) -> Tokens:
+    """Causal target tokens."""
+    flow = Tokens.bidirectional(ids)
+    positions = flow.positions + first_positions.repeat(flow.lengths)
+    return replace(flow, positions=positions, levels=flow.positions + 1, reaches=flow.positions + 1)
 
 
 class TransformersTokenizer(BridgedTokenizer):
