@@ -38,7 +38,9 @@ def rotary(
     """Rotary positions (Su et al., 2021), from what transformers calls `rope_parameters`."""
     given = {key: value for key, value in parameters.items() if value is not None}
     try:
-        rope = _RopeParameters(**{"original_max_position_embeddings": max_positions} | given)
+        rope = _RopeParameters.model_validate(
+            {"original_max_position_embeddings": max_positions} | given
+        )
     except ValidationError as error:
         raise NlpkitError(
             f"The model's rotary positions can't be used: {describe(error)}"

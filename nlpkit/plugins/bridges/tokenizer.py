@@ -67,7 +67,9 @@ class BridgedTokenizer(Tokenizer):
         self._theirs.save_pretrained(str(folder))
 
     def export(self, folder: Path, peer: str, closes: bool = True) -> None:
-        (self.as_pipeline or super()).export(folder, peer, closes)
+        if (pipeline := self.as_pipeline) is None:
+            return super().export(folder, peer, closes)
+        pipeline.export(folder, peer, closes)
 
     def add(self, tokens: Sequence[str], roles: Sequence[str]) -> None:
         self._theirs.add_tokens(list(tokens))

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from nlpkit.plugins.backbones.weights import refuse_mismatch
 from nlpkit.plugins.bridges.bridge import Bridge, ReplayCache
 from nlpkit.plugins.bridges.tokenizer import BridgedTokenizer
 from nlpkit.plugins.bridges.transformers_cache import KeyValueCache
+from nlpkit.plugins.tokenizers.markers import has_chat_template
+from nlpkit.plugins.tokenizers.pretrained import PretrainedTokenizer
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -326,7 +328,9 @@ def _following(ids: list[list[int]], first_positions: Array) -> Tokens:
 
 class TransformersTokenizer(BridgedTokenizer):
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path) -> Any:
+        if has_chat_template(folder) and (folder / "tokenizer.json").exists():
+            return PretrainedTokenizer.load(folder)  # which keeps a template's markers from text
         try:
             return cls(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
         except (OSError, ValueError, ImportError, TypeError) as error:
