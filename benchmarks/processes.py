@@ -54,8 +54,7 @@ class Contender(Process):
     """It prepares at once, and sleeps between its turns."""
 
     def __init__(self, name, function, case):
-        self.name, self.seconds, self.failure, self.report = name, [], None, None
-        self.items = case.get("items", len(case.get("texts", ())))
+        self.name, self.rates, self.failure, self.report = name, [], None, None
         self._case = Path(tempfile.mkdtemp(dir=case["scratch"])) / "case"
         self._case.write_bytes(pickle.dumps(case))
         is_paddlenlp = function.startswith("peers.paddlenlp")
@@ -86,16 +85,16 @@ class Contender(Process):
 
     def take_turn(self, deadline):
         """A further turn is taken only if there is time for it."""
-        if self.failure or (self.seconds and time.monotonic() + 2 * self.seconds[0] > deadline):
+        if self.failure or time.monotonic() + 2 * self.report.get("seconds", -math.inf) > deadline:
             return
         time.sleep(0.3)  # for the last one's threads to stop spinning
         print(file=self.process.stdin, flush=True)
         if self._listen(deadline):
-            self.seconds.append(self.report["seconds"])
+            self.rates.append(self.report["rate"])
 
     @property
     def rate(self):
-        return self.items / median(self.seconds)
+        return median(self.rates)
 
     @property
     def outputs(self):

@@ -35,7 +35,7 @@ AVX2_ALONE = {
     "MKL_DEBUG_CPU_TYPE": "5",
     "CT2_FORCE_CPU_ISA": "AVX2",
 }
-_COLUMNS = "per second × best peer  first s  peak MB  − import  of limit  against fp32"
+_COLUMNS = "per second × best peer  first s  peak MB  − import  of limit  against the first"
 
 
 def agreement(found, expected):
@@ -109,15 +109,15 @@ class Race:
             contender.stop()
         self._print(contenders)
         own = (c for c in contenders if c.name.startswith("nlpkit") and "paddle" not in c.name)
-        return all(contender.seconds for contender in own)
+        return all(contender.rates for contender in own)
 
     def _print(self, contenders):
-        ran, device = [own for own in contenders if own.seconds], self._arguments.device
+        ran, device = [own for own in contenders if own.rates], self._arguments.device
         best = max((c.rate for c in ran if not c.name.startswith("nlpkit")), default=np.nan)
         reference = ran[0].outputs if ran else None
         print(f"\n{self._title}\n{'':38} {_COLUMNS}")
         for own in contenders:
-            if not own.seconds:
+            if not own.rates:
                 print(f"{own.name:38} did not run: {own.failure[:200]}", flush=True)
                 continue
             precision, framework, peak = map(

@@ -28,7 +28,8 @@ def megabytes():
         return (module if framework == "torch" else module.device).cuda.max_memory_allocated() / 1e6
     if "command" in case:
         return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1000
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1000
+    status = Path(f"/proc/{getattr(turn, 'pid', 'self')}/status").read_text()  # a server's, or ours
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1000
 
 
 began = time.perf_counter()
@@ -49,4 +50,6 @@ for n, _ in enumerate(sys.stdin):
     outputs, seconds = timed(warming=False)
     if not n:
         path.with_name("outputs").write_bytes(pickle.dumps(outputs))
-    print(json.dumps(report | {"seconds": seconds, "megabytes": megabytes()}), file=reports)
+    items = getattr(turn, "items", None) or case.get("items") or len(case["texts"])
+    report |= {"seconds": seconds, "rate": items / seconds, "megabytes": megabytes()}
+    print(json.dumps(report), file=reports)

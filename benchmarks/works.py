@@ -7,6 +7,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from inputs import BERT, RANDENG, T5, Inputs
 from processes import Process
 
 import nlpkit
+from nlpkit.engine.models.hub import find_model
 from nlpkit.plugins.backends.host import cpu_flags, mkl_cpu_type
 from nlpkit.plugins.tasks.generation.task import joined
 
@@ -204,6 +206,32 @@ def restore(setting):
         yield "Restore 1 message at a time", Work(case, contenders)
 
 
+def chat(setting):
+    """It has no synthetic form, as a random model's answers would never differ or end."""
+    folder = find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    people = ("a baker", "an astronaut", "two sisters", "an old sailor", "a robot", "a young king")
+    places = ("in Paris", "on an island", "in a forest", "on a train", "in winter", "at night")
+    moods = ("long", "funny", "sad", "strange", "exciting", "gentle", "scary", "detailed")
+    prompts = [
+        "Write a {} story about {} {}.".format(*own) for own in product(moods, people, places)
+    ]
+    np.random.default_rng(0).shuffle(prompts)
+    half = "auto" if setting.arguments.avx2 else "bf16"
+    for clients, precision in product((1, 16), (half, "int8")):
+        case = {"model": str(folder), "prompts": prompts, "precision": precision, "out": 128}
+        case |= {"clients": clients, "requests": max(2, clients)}
+        contenders = {
+            "nlpkit": ("chatting.nlpkit_server", {}),
+            "nlpkit on paddle": ("chatting.nlpkit_server", {"backend": "paddle"}),
+        }
+        for kind in ("Q8_0",) if precision == "int8" else ("BF16", "F16"):
+            contenders[f"llama.cpp {kind}"] = "chatting.llama_server", {"type": kind}
+        if clients == 1 and precision != "int8":
+            contenders["transformers"] = "chatting.transformers_chat", {}
+        title = f"SmolLM2-135M in {precision}, {clients} at a time, in tokens out"
+        yield title, Work(case, contenders)
+
+
 TRAINING = {
     "unilm-sms": ("sms/train.csv", BERT, 16, 6),
     "ernie-gen": ("announcements/train.json", BERT, 16, 2),
@@ -292,6 +320,6 @@ def start(setting):
 
 WORKS = {
     work.__name__.replace("_", "-"): work
-    for work in (train, embed, embed_int8, t5, pegasus, restore, paddle, start)
+    for work in (train, embed, embed_int8, t5, pegasus, restore, chat, paddle, start)
 }
 MAIN_WORKS = ("train", "embed", "t5", "restore")

@@ -33,5 +33,5 @@ def test_a_peer_that_is_slow_or_absent_is_left_out(code, failure, tmp_path, monk
     peer = Contender("peer", "peer.prepare", case)
     peer.await_ready(time.monotonic() + (0.5 if "sleep" in code else 60))
     peer.take_turn(time.monotonic() + 60)
-    assert (failure in peer.failure, peer.seconds) == (True, [])
+    assert (failure in peer.failure, peer.rates) == (True, [])
     assert peer.process.returncode is not None
