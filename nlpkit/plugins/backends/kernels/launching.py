@@ -8,21 +8,25 @@ import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 
+from nlpkit.core.tokens import Array
 from nlpkit.plugins.backends.kernels.vectors import FEATURES
 
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SYMBOLS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_NOTE_WORDS = 256
 _workers: dict[str, Any] = {}
 _thread_counts: list[Callable[[], int]] = []
 
@@ -89,8 +93,37 @@ def _version() -> str:
     return hashlib.sha256(sources + str(sorted(FEATURES)).encode()).hexdigest()[:12]
 
 
+class Recording:
+    """Launches, to be made again on the same arrays, without Python and by one team of threads."""
+
+    current: ContextVar["Recording | None"] = ContextVar("recording", default=None)
+
+    def __init__(self) -> None:
+        self._notes: list[Array] = []
+        """For each launch, the address of its code, and then its arguments as that reads them."""
+        self.arguments: list[tuple[Any, ...]] = []
+
+    def note(self, arguments: tuple[Any, ...]) -> int:
+        self.arguments.append(arguments)
+        self._notes.append(np.empty(_NOTE_WORDS, np.int64))
+        return self._notes[-1].ctypes.data
+
+    @cached_property
+    def _table(self) -> Array:
+        return np.stack(self._notes)
+
+    def replay(self) -> None:
+        kernel(_replay)(most_threads(), (self._table,))
+
+
+def _replay(notes: Array) -> None:
+    for n in range(len(notes)):
+        _call_noted(notes[n].ctypes.data)
+        barrier()
+
+
 @cache
-def kernel(worker: Callable[..., None], variant: str = "") -> Any:
+def kernel(worker: Callable[..., None], variant: str = "") -> Callable[[int, Any], None]:
     """A function of (threads, arguments) that calls `worker(*arguments)` on each thread.
 
     `variant` names the arguments' types. Each gets its own file, as processes that add to one at
@@ -99,20 +132,25 @@ def kernel(worker: Callable[..., None], variant: str = "") -> Any:
     name = f"{worker.__name__}_{variant}_{_version()}"
     _workers[name] = inlined(worker)
 
-    def launch(threads: int, arguments: tuple[Any, ...]) -> None:
-        _fork(name, threads, arguments)
+    def fork(threads: int, arguments: tuple[Any, ...], note: int) -> None:
+        _fork(name, threads, arguments, note)
 
-    launch.__qualname__ = name
-    launcher = numba.njit(nogil=True, **_OPTIONS)(launch)
+    fork.__qualname__ = name
+    launcher = numba.njit(nogil=True, **_OPTIONS)(fork)
     try:
-        launcher._cache = _StoredKernel(launch)
+        launcher._cache = _StoredKernel(fork)
     except RuntimeError:
         _announce("To keep them, set NUMBA_CACHE_DIR to a folder that can be written.")
-    return launcher
+
+    def launch(threads: int, arguments: tuple[Any, ...]) -> None:
+        recording = Recording.current.get()
+        launcher(threads, arguments, recording.note(arguments) if recording else 0)
+
+    return launch
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def _fork(_: Any, name: Any, threads: Any, arguments: Any) -> Any:
+def _fork(_: Any, name: Any, threads: Any, arguments: Any, note: Any) -> Any:
     if not isinstance(name, types.Literal):
         return None
     worker = _workers[name.literal_value]
@@ -128,8 +166,24 @@ def _fork(_: Any, name: Any, threads: Any, arguments: Any) -> Any:
         unpacked = cgutils.unpack_tuple(inner, inner.load(entry.args[0]))
         context.call_internal_no_propagate(inner, compiled.fndesc, compiled.signature, unpacked)
         inner.ret_void()
+        assert context.get_abi_sizeof(values[2].type) <= 8 * (_NOTE_WORDS - 1)
+        with builder.if_then(cgutils.is_not_null(builder, values[3])):
+            noted = builder.inttoptr(values[3], entry.type.as_pointer())
+            builder.store(entry, noted)
+            builder.store(values[2], builder.bitcast(cgutils.gep(builder, noted, 1), shared.type))
         operands = [entry, shared, values[1], values[1].type(0)]
         kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
         builder.call(ir.Function(builder.module, kind, "nlpkit_GOMP_parallel"), operands)
 
-    return types.void(name, types.int32, arguments), emit
+    return types.void(name, types.int32, arguments, types.intp), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _call_noted(_: Any, note: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
+        entry = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t]).as_pointer()
+        noted = builder.inttoptr(values[0], entry.as_pointer())
+        shared = builder.bitcast(cgutils.gep(builder, noted, 1), cgutils.voidptr_t)
+        builder.call(builder.load(noted), [shared])
+
+    return types.void(types.intp), emit

@@ -40,15 +40,15 @@ from nlpkit.plugins.backends.kernels.vectors import (
     total,
 )
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     name: n for n, name in enumerate((None, "gelu", "relu", "gelu_tanh", "silu", "tanh"))
 }
-_, _GELU, _RELU, _GELU_TANH, _SILU, _TANH = _ACTIVATIONS.values()
+_, _GELU, _RELU, _GELU_TANH, _SILU, _TANH = ACTIVATIONS.values()
 _STORAGE = {"fp32": np.float32, "bf16": np.uint16, "int8": np.uint8}
 _BIAS, _SCALE, _SUM = range(3)
 _NO_RESIDUAL = np.empty((0, 0), np.float32)
 # Rows are converted this many at a time, which stay in the CPU's caches while the weights pass.
-_BLOCK = 64 * ROWS
+_BLOCK, _FEW = 64 * ROWS, 4
 # An int16 sums 2 * RUN products of a byte and a weight. It can't overflow if the weights of each
 # sign add up to 128 at most, as 255 * 128 < 2**15, and rounding adds at most a half to each.
 _MOST_IN_A_RUN = 128 - RUN
@@ -83,11 +83,13 @@ class Linear:
     ) -> None:
         if x.shape[1:] != (self._inputs,) or (residual is not None and residual.shape != out.shape):
             raise ValueError(f"{x.shape} doesn't fit a weight of {self.outputs, self._inputs}")
-        count = min(round_up(len(x), ROWS), _BLOCK)
-        left = np.empty((count, round_up(self._inputs)), self._storage)
-        inputs = x, left, np.empty((count, 2), np.float32), self._panels, self._terms
+        # Each thread converts a few rows for itself, which is quicker than waiting for the others.
+        shape = (most_threads(), len(x)) if len(x) <= _FEW else (1, min(len(x), _BLOCK))
+        shape = shape[0], round_up(shape[1], ROWS)
+        left = np.empty((*shape, round_up(self._inputs)), self._storage)
+        inputs = x, left, np.empty((*shape, 2), np.float32), self._panels, self._terms
         added = _NO_RESIDUAL if residual is None else residual
-        self._run(most_threads(), (out, *inputs, _ACTIVATIONS[activation], added))
+        self._run(most_threads(), (out, *inputs, ACTIVATIONS[activation], added))
 
 
 @inlined
@@ -147,21 +149,26 @@ def _pack(
 def _linear(
     out: Array,
     x: Array,
-    left: Array,
-    ranges: Array,
+    all_left: Array,
+    all_ranges: Array,
     panels: Array,
     terms: Array,
     activation: int,
     residual: Array,
 ) -> None:
     panel_count, depth, _ = panels.shape
+    alone = len(x) <= _FEW
+    left, ranges = all_left[thread_number() * alone], all_ranges[thread_number() * alone]
     for start in range(0, len(x), _BLOCK):
         rows = min(_BLOCK, len(x) - start)
         tiles = (rows + ROWS - 1) // ROWS
-        barrier()
-        for row in my_share(tiles * ROWS):
+        if start:
+            barrier()
+        # The rows that only fill a tile are copies, as stray bits could be slow denormals.
+        for row in range(1 if rows == 1 else _FEW) if alone else my_share(tiles * ROWS):
             _convert(left, ranges, row, x, start + min(row, rows - 1))
-        barrier()
+        if not alone:
+            barrier()
         for task in my_share(panel_count * tiles):
             panel, tile = divmod(task, tiles)
             # Each of a panel's tiles prefetches a part of the next panel.
@@ -175,7 +182,7 @@ def _linear(
                 if item_size(left) == 1:
                     y = from_integers(y) * load(terms, (_SCALE, column), LANES) * ranges[row, 1]
                     y = y + load(terms, (_SUM, column), LANES) * ranges[row, 0]
-                y = _activate(
+                y = activate(
                     y + load(terms, (_BIAS, column), LANES), activation, item_size(left) == 1
                 )
                 if len(residual):
@@ -201,7 +208,7 @@ def _convert(left: Array, ranges: Array, place: int, x: Array, row: int) -> None
 
 
 @inlined
-def _activate(x: Vector, activation: int, roughly: bool) -> Vector:
+def activate(x: Vector, activation: int, roughly: bool) -> Vector:
     if not activation:
         return x
     if activation == _RELU:

@@ -1,20 +1,25 @@
 """The kernels as operations on a framework's tensors. They work in the tensors' own memory."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nlpkit.core.backend import Tensor
+from nlpkit.core.backend import HeadNorms, Heads, Tensor
 from nlpkit.core.tokens import Array
 from nlpkit.helpers.mapped import StoredWeight
 from nlpkit.plugins.backends.kernels.launching import kernel, most_threads, use_threads_of
-from nlpkit.plugins.backends.kernels.linear import Linear
+from nlpkit.plugins.backends.kernels.linear import ACTIVATIONS, Linear
 from nlpkit.plugins.backends.kernels.plans import KernelAttention
-from nlpkit.plugins.backends.kernels.rows import log_softmax, norm, top_k
+from nlpkit.plugins.backends.kernels.replay import repeat_layers
+from nlpkit.plugins.backends.kernels.rows import gate, log_softmax, norm, rotate, top_k
 from nlpkit.plugins.backends.kernels.vectors import supports
+from nlpkit.plugins.backends.rotary import Rotation
 
 if TYPE_CHECKING:
     from nlpkit.plugins.backends.base import FrameworkBackend
+
+_NO_NORMS = np.empty((0, 0), np.float32)
 
 
 class CpuKernels:
@@ -46,6 +51,35 @@ class CpuKernels:
         out = self._empty(*rows.shape)
         kernel(norm)(most_threads(), (self._view(out), rows, terms, bias is not None, float(eps)))
         return out
+
+    def rotate(self, qkv: Tensor, plan: Rotation, heads: Heads, norms: HeadNorms | None) -> Tensor:
+        rows, (count, width), terms = self._view(qkv), plan.cos.shape, _NO_NORMS
+        if norms:
+            terms = self._backend.prepared("norm", self._pack_norm, norms.queries, norms.keys)
+        is_fitting = rows.shape == (count, (heads.count + 2 * heads.keys) * width)
+        if not is_fitting or (norms and terms.shape[1] != width):
+            raise ValueError(f"{rows.shape} doesn't fit {count} tokens and heads of {width}")
+        out, eps = self._empty(*rows.shape), float(norms.eps) if norms else 0.0
+        sizes = heads.count, heads.keys, bool(plan.rotary.interleaved)
+        kernel(rotate)(
+            most_threads(), (self._view(out), rows, plan.cos, plan.sin, *sizes, terms, eps)
+        )
+        return out
+
+    def gated(self, x: Tensor, activation: str | None, factors: Tensor | None = None) -> Tensor:
+        """Without `factors`, the second half of each row has them."""
+        rows = self._view(x)
+        others = rows if factors is None else self._view(factors)
+        if others.shape != rows.shape:
+            raise ValueError(f"{rows.shape} doesn't fit {others.shape}")
+        out = self._empty(len(rows), rows.shape[1] // (2 if factors is None else 1))
+        kernel(gate)(most_threads(), (self._view(out), rows, others, ACTIVATIONS[activation]))
+        return out
+
+    def repeat_layers(
+        self, layers: Sequence[Callable[..., Tensor]], x: Tensor, plans: Any
+    ) -> Tensor:
+        return repeat_layers(self._backend, layers, x, plans)
 
     def log_softmax(self, x: Tensor) -> Tensor:
         out = self._empty(*x.shape)

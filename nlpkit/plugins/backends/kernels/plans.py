@@ -1,5 +1,7 @@
 """The attention strategy that runs on the CPU kernel, with its cache."""
 
+from collections.abc import Hashable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ from nlpkit.plugins.backends.attention import Attention, offset_buckets
 from nlpkit.plugins.backends.cache import LaneCache
 from nlpkit.plugins.backends.host import aligned
 from nlpkit.plugins.backends.kernels.attention import Layout, attend, new_stores
-from nlpkit.plugins.backends.kernels.tiles import LOG2_E
+from nlpkit.plugins.backends.kernels.tiles import LOG2_E, round_up
 from nlpkit.plugins.backends.kernels.vectors import LANES
 
 if TYPE_CHECKING:
@@ -26,7 +28,13 @@ _NO_BIAS = np.empty((0, 0), np.float32), _NOTHING, _NOTHING
 class KernelCache(LaneCache):
     """A cache whose stores are NumPy arrays, laid out as the kernel reads them."""
 
+    @cached_property
+    def replays(self) -> dict[Hashable, Any]:
+        """Recorded passes. They hold the stores' addresses, so they go when a store is replaced."""
+        return {}
+
     def _take_lanes(self, store: Array, lanes: Array) -> Array:
+        self.replays.clear()
         kept = aligned((len(lanes), *store.shape[1:]), store.dtype)
         return np.take(store, lanes, 0, kept, mode="clip")  # the default mode copies twice
 
@@ -37,6 +45,7 @@ class KernelCache(LaneCache):
     def _padded(self, store: Array, shape: list[int]) -> Array:
         if list(store.shape) == shape:
             return store
+        self.replays.clear()
         grown, (lanes, _, rows, _) = aligned(tuple(shape), store.dtype), store.shape
         grown[:lanes, :, :rows], grown[:lanes, :, rows:], grown[lanes:] = store, 0, 0
         return grown
@@ -50,8 +59,6 @@ class _Batch(NamedTuple):
 
 class KernelAttention(Attention):
     """It reads the packed tokens as they are, with no padding. It only predicts."""
-
-    groups_heads = True
 
     groups_heads = True
 
@@ -79,7 +86,9 @@ class KernelAttention(Attention):
         if heads.bias is not None and heads.bucket is not None:
             least, buckets = offset_buckets(heads.bucket, tokens.positions, key_positions)
             by_offset = self._backend.numpy(heads.bias)[buckets]
-            table = np.ascontiguousarray(by_offset.T) * np.float32(LOG2_E)
+            # The table keeps its shape from step to step, so that a step can be replayed.
+            table = np.zeros((heads.count, round_up(len(buckets), 2 * LANES)), np.float32)
+            table[:, : len(buckets)] = by_offset.T * np.float32(LOG2_E)
             bias = table, -least - tokens.positions[cells], key_positions
         arrays = map(
             np.ascontiguousarray, (cells, cells, slots, lengths, sees.view(np.uint8), *bias)

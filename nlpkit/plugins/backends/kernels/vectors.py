@@ -288,6 +288,12 @@ def lane_numbers(code: _Code) -> Any:
 
 
 @_instruction()
+def neighbours(code: _Code) -> Any:
+    """The two lanes of each pair change places."""
+    return code.pick(code.vector(0), code.vector(0), [n ^ 1 for n in range(LANES)])
+
+
+@_instruction()
 def rounded(code: _Code) -> Any:
     return code.call(f"rint.v{LANES}f32", _FLOATS, code.vector(0))
 
