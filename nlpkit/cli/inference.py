@@ -1,6 +1,7 @@
 """Commands that put a model to use."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from functools import wraps
 from itertools import chain
@@ -61,7 +62,8 @@ def predict(
 ) -> None:
     """Give MODEL's output for each TEXT, or each row of a file.
 
-    A model that reads pairs takes its TEXTs two by two.
+    A model that reads pairs takes its TEXTs two by two. On a terminal, one TEXT's output appears
+    as it is generated.
     """
     from nlpkit.engine.data import outputs
     from nlpkit.engine.inference import bulk
@@ -80,6 +82,12 @@ def predict(
     if output:
         bulk.predict_to_file(loaded, inputs, output, terminal.counted)
         return _report_written(inputs, output, as_json)
+    if len(typed) == 1 and not as_json and sys.stdout and sys.stdout.isatty():
+        [row] = inputs.rows()
+        if (pieces := loaded.text_pieces(row)) is not None:
+            terminal.show_text(pieces, echo)
+            inputs.note(1, *loaded.characters_read([row]))
+            return terminal.show_cut(inputs.cut, 1)
     results = chain.from_iterable(loaded.result_chunks(inputs.rows()))
     if as_json:
         return _print_records("predictions", inputs.with_results(results))

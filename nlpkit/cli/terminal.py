@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
+from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rich import box, progress
@@ -41,6 +42,20 @@ def show_messages(quiet: bool = False) -> None:
     logger.handlers = [_Messages()]
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def show_text(pieces: Iterable[str], write: Callable[[str], None]) -> None:
+    """Print a text as it comes. Messages wait until its line has ended."""
+    logger, held = logging.getLogger("nlpkit"), BufferingHandler(sys.maxsize)
+    handlers, logger.handlers = logger.handlers, [held]
+    try:
+        for piece in pieces:
+            write(piece.translate(_CONTROLS | {9: "\t", 10: "\n"}))
+    finally:
+        logger.handlers = handlers
+        write("\n")
+        for record in held.buffer:
+            logger.handle(record)
 
 
 @contextmanager

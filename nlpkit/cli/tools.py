@@ -42,7 +42,7 @@ def serve(
 
 @click.command()
 @click.argument("model")
-@click.option("--to", required=True, metavar="transformers|sentence-transformers|paddlenlp")
+@click.option("--to", required=True, metavar="transformers|sentence-transformers|paddlenlp|peft")
 @click.option("--out", "--output", metavar="DIR", help="Default: MODEL-LIBRARY.")
 @options.task
 @options.decoder

@@ -11,6 +11,16 @@ from nlpkit.core.backend import Backend, Tensor
 from nlpkit.core.tokens import Array
 
 
+@dataclass(frozen=True)
+class SamplingParams:
+    """How to sample one source's output, where those of a batch may differ."""
+
+    temperature: float = 0.0
+    """0 takes the likeliest token."""
+    top_p: float = 1.0
+    seed: Sequence[int] = (0,)
+
+
 class Step(ABC):
     """Generation in progress, which begins with one row per source. Scores are float32 logits."""
 
@@ -24,6 +34,8 @@ class Step(ABC):
     banned_ids: Sequence[int] = ()
     prompts: Sequence[Sequence[int]] = ()
     """For each source, the ids before its output. The rules against repetition count them too."""
+    sampling: Sequence[SamplingParams] = ()
+    """For each source, if a server's requests have chosen their own."""
     on_device = False
     """Whether `advance`, `reorder` and `rewind` take the backend's `arrays`, and never read them.
 

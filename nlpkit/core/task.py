@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -163,6 +163,10 @@ class Task(TaskData, ABC):
         A dict holds that value under "label" or the reference column's name, beside fields such
         as "score". A dict with neither is itself the value.
         """
+
+    def text_pieces(self, inputs: Row) -> Iterator[str] | None:
+        """`predict`'s text for one input as it is generated, or None if only the whole is final."""
+        return None
 
     @property
     def joins_batches(self) -> bool:

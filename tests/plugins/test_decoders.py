@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from simulated import simulated_gpu
 from support import log_softmax, make_backend
 
+from nlpkit.core.decoder import SamplingParams
 from nlpkit.core.registry import registry
+from nlpkit.plugins.decoders.nucleus import Nucleus
 from nlpkit.testing.decoders import FunctionStep
 
 END = 2
@@ -234,3 +236,18 @@ def test_outputs_are_those_of_version_0_1_0(name, settings, released, backend_na
         step = FunctionStep(backend, copying_scores, [[3, 4, 5, 6, 7], [7, 5]], [72, 6])
         outputs = decode(name, step, **settings)
         assert [" ".join("".join(map(str, ids)) for ids in own) for own in outputs] == released
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 1), (1.5, 0.8), (1, 0), (0, 1)])
+def test_nucleus_samples_follow_transformers_distribution(temperature, top_p):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    scores, count = np.random.default_rng(0).normal(size=300).astype("f4") * 2.5, 4000
+    scores[[0, END, 299]] = -np.inf
+    logits = torch.tensor(scores)[None] / (temperature or 1e-4)
+    expected = transformers.TopPLogitsWarper(top_p)(None, logits).softmax(1)[0].numpy()
+    step = FunctionStep(make_backend("torch"), lambda *_: scores, [[0]] * count, 1)
+    step.sampling = [SamplingParams(temperature, top_p, (n,)) for n in range(count)]
+    drawn = np.bincount(np.ravel(Nucleus(Nucleus.Settings()).decode(step)), minlength=300)
+    assert not drawn[expected == 0].any() and drawn[expected > 0.003].all()
+    # After Anscombe's transform, each count has a deviation of 1.
+    assert abs(2 * np.sqrt(drawn + 3 / 8) - 2 * np.sqrt(count * expected + 3 / 8)).max() < 4

@@ -20,6 +20,7 @@ from nlpkit.core.task import Column, EmbeddingTask, PretrainingTask, Row, Task, 
 from nlpkit.core.tokens import Array
 from nlpkit.engine.data.cells import cell_text, row_characters
 from nlpkit.engine.data.columns import UNLABELLED, ColumnChoice
+from nlpkit.engine.data.conversations import is_conversation
 from nlpkit.engine.data.formats.python_rows import plain
 from nlpkit.engine.data.outputs import N_BEST, results_of, with_count
 from nlpkit.engine.data.readers import Data, Rows, checked_rows, input_dataset, labelled_rows
@@ -65,13 +66,14 @@ class Model:
         on_device = task.backend.arrays.on_device
         self._chunks_at_once = _DEVICE_CHUNKS if on_device else 1
         most_rows = _DEVICE_BATCH_ROWS if on_device else _BATCH_ROWS
-        self._batch_size = choices.model.predict_batch_size or most_rows
+        self.batch_size = choices.model.predict_batch_size or most_rows
         self._has_told_mismatch = False
 
     def predict(self, inputs: str | Iterable[Any]) -> Any:
-        """One output per input, in order. A bare string gives a bare output."""
+        """One output per input, in order. A bare string or conversation gives a bare output."""
+        is_bare = isinstance(inputs, str) or is_conversation(inputs, self.task.input_columns)
         outputs = list(self.stream(inputs))
-        return outputs[0] if isinstance(inputs, str) else outputs
+        return outputs[0] if is_bare else outputs
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[Any]:
         """As `predict`, reading the inputs and giving the outputs a chunk at a time.
@@ -86,6 +88,29 @@ class Model:
             return list(map(with_count, outputs, self.task.characters_read(rows)))
 
         return chain.from_iterable(map(marked, self._input_chunks(inputs)))
+
+    def stream_text(self, one_input: Any) -> Iterator[str]:
+        """One input's text, in pieces as it is generated. Joined, they are `predict`'s output.
+
+        An output that may still change, as beam search's can, comes whole at the end. Nothing is
+        computed between pieces, so leaving the loop stops the work.
+        """
+        if not self.task.decoder:
+            raise NlpkitError(f"{self.choices.task_name} doesn't generate text. Use `predict`.")
+        [[row]] = self._input_chunks([one_input])
+        return self.text_pieces(row) or (self.predict([own])[0] for own in [row])
+
+    def text_pieces(self, row: Row) -> Iterator[str] | None:
+        """As `stream_text`, or None if only the whole output is final."""
+        ops = self.task.backend
+        if ops.world > 1 or (pieces := self.task.text_pieces(row)) is None:
+            return None
+
+        def next_piece() -> str | None:
+            with ops.inference():  # which the caller's own code must not run in
+                return next(pieces, None)
+
+        return iter(next_piece, None)
 
     def result_chunks(self, inputs: Iterable[Any]) -> Iterator[list[dict[str, Any]]]:
         """The fields that each input's record gains: "output", and whatever stands beside it."""
@@ -138,7 +163,7 @@ class Model:
 
     def embed_chunks(self, texts: Iterable[Any], role: str | None = None) -> Iterator[Array]:
         def vectors(rows: list[Row]) -> Array:
-            return self.embedder.embed([text for (text,) in rows], self._batch_size, role)
+            return self.embedder.embed([text for (text,) in rows], self.batch_size, role)
 
         for chunk in _chunks(texts, [TEXT], _CHUNK_ROWS * self._chunks_at_once):
             yield np.asarray(self._shared(chunk, vectors), np.float32)
@@ -282,7 +307,7 @@ class Model:
         return _chunks(inputs, task.input_columns, size, task.columns[-1:])
 
     def _outputs(self, rows: list[Row]) -> list[Any]:
-        return list(self._shared(rows, lambda mine: self.task.predict(mine, self._batch_size)))
+        return list(self._shared(rows, lambda mine: self.task.predict(mine, self.batch_size)))
 
     def _shared(self, rows: list[Row], compute: Callable[[list[Row]], Any]) -> Any:
         """Each process computes its share, and all get every result, in order."""
@@ -303,10 +328,10 @@ class Model:
             except Exception as error:
                 if not ops.is_out_of_memory(error):
                     raise
-            if self._batch_size == 1:
+            if self.batch_size == 1:
                 raise NlpkitError("Out of memory. Lower max_length, or use a smaller model.")
-            self._batch_size = min(self._batch_size, max(len(rows), _BATCH_ROWS)) // 2
-            logger.warning("Out of memory: predict_batch_size is now %d.", self._batch_size)
+            self.batch_size = min(self.batch_size, max(len(rows), _BATCH_ROWS)) // 2
+            logger.warning("Out of memory: predict_batch_size is now %d.", self.batch_size)
 
 
 def _chunks(

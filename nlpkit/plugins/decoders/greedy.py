@@ -1,13 +1,18 @@
 """Greedy decoding."""
 
+from nlpkit.core.arrays import Values
 from nlpkit.core.backend import Tensor
 from nlpkit.core.tokens import Array
 from nlpkit.plugins.decoders.search import Search, SearchingDecoder
 
 
 class GreedySearch(Search):
+    ends_in_history = True
+
     def choose(self, scores: Tensor) -> None:
-        tokens = self.xp.top_k(self.ruled(scores), 1)[1]
+        self.append(self.xp.top_k(self.ruled(scores), 1)[1])
+
+    def append(self, tokens: Values) -> None:
         self.branch(None, tokens)
         self.done = self.done | self.rules.is_end(tokens[:, 0]) | (self.lengths >= self.limits)
 

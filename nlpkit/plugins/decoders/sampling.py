@@ -43,6 +43,7 @@ class _Noise:
 class SamplingSearch(Search):
     """A sample that has ended keeps its row and its key, and competes with the running ones."""
 
+    ends_in_history = True
     settings: SamplingSettings
     noise: Values
 

@@ -27,6 +27,8 @@ class Search(State, ABC):
     """
 
     longest_draft = 0
+    ends_in_history = False
+    """Whether the results are rows of `history`, and none is set aside when it ends."""
 
     def __init__(self, step: Step, settings: Any, names: Sequence[Hashable | None]) -> None:
         """`names` label the sources' results. A source named None only fills the batch."""
@@ -45,6 +47,7 @@ class Search(State, ABC):
         self.lengths, self.done = xp.full([len(names)], 0), xp.full([len(names)], False)
         self._room = 0
         """At the last look, the most tokens that any source could still output."""
+        self._spans: list[list[int]] = []
         self.begin()
         scores = step.start()
         if self.rows > 1:
@@ -57,6 +60,11 @@ class Search(State, ABC):
     def rows(self) -> int:
         """The step's rows for each source, such as its beams."""
         return 1
+
+    @property
+    def key(self) -> Hashable:
+        """What a step's operations depend on, beside the shapes."""
+        return type(self), self.settings.model_dump_json(exclude={"seed"})
 
     def begin(self) -> None:
         """Add the arrays of this kind of search."""
@@ -100,8 +108,7 @@ class Search(State, ABC):
         with np.errstate(all="ignore"):
             if not self.step.on_device:
                 return self.advance()
-            settings = self.settings.model_dump_json(exclude={"seed"})
-            xp.repeat(self.advance, steps, self, (type(self), settings, tokens, self.step.key))
+            xp.repeat(self.advance, steps, self, (self.key, tokens, self.step.key))
 
     def look(self) -> dict[Any, list[list[int]]]:
         """The outputs of the sources that have finished since the last look, by name."""
@@ -117,7 +124,13 @@ class Search(State, ABC):
             results[names[n]] = [list(takewhile(lambda t: t not in ends, ids)) for ids in written]
             names[n] = None
         self._room = int(room[[name is not None for name in names]].max(initial=0))
+        self._spans = [starts.tolist(), lengths.tolist()]
         return results
+
+    def written(self) -> dict[Any, Array]:
+        """Straight after a look, each running source's first row of output so far."""
+        rows = zip(self.names, self.xp.host(self.history)[:, 0], *self._spans, strict=True)
+        return {name: row[at : at + length] for name, row, at, length in rows if name is not None}
 
     def drop(self, names: Collection[Hashable]) -> None:
         self.names = [None if name in names else name for name in self.names]
@@ -198,6 +211,12 @@ class SearchingDecoder(Decoder):
     def rows(self) -> int:
         """The rows that each source takes in a step."""
         return self.results
+
+    @property
+    def only_appends(self) -> bool:
+        """Whether there is one output, whose tokens are final as soon as they are chosen."""
+        is_own = type(self).decode is SearchingDecoder.decode
+        return is_own and self.search.ends_in_history and self.rows == 1
 
     def decode(self, step: Step) -> list[list[list[int]]]:
         search = self.search(step, self.settings, range(len(step.sources)))

@@ -2,10 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from nlpkit.core.decoder import Decoder, shared_batches
+from nlpkit.core.decoder import Decoder, SamplingParams, shared_batches
 from nlpkit.plugins.decoders.search import Search, SearchingDecoder
 from nlpkit.plugins.tasks.inputs import batches
 
@@ -25,21 +26,31 @@ _LEAST_SHARE, _LONGEST_WAIT = {"cpu": 0.25, "gpu": 1.0}, 3
 
 
 @dataclass(eq=False)
-class _Ticket:
+class Ticket:
     job: Job
-    results: deque[tuple[Job, Outputs]]
+    finished: deque["Ticket"]
+    """Where it goes once it has its `outputs`."""
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    is_followed: bool = False
+    """Whether `outputs` is kept up to date while it runs."""
+    outputs: Outputs = field(default_factory=lambda: [[]])
 
 
-class _Pool:
+class Pool:
     def __init__(
         self, task: "GeneratingTask", decoder: SearchingDecoder, most_sources: int
     ) -> None:
         self._task, self._decoder, self._most_sources = task, decoder, most_sources
-        self.waiting: deque[_Ticket] = deque()
+        self.waiting: deque[Ticket] = deque()
         self._search: Search | None = None
         self._waited = 0
 
-    def proceed(self) -> None:
+    def wait(self) -> None:
+        """Return after the next steps, which are taken once for all who share the pool."""
+        shared = shared_batches.get()
+        shared.wait(self._proceed) if shared else self._proceed()
+
+    def _proceed(self) -> None:
         """A device is left computing, while the host turns the finished outputs into text."""
         on_device = self._task.backend.arrays.on_device
         if on_device and self._search:
@@ -50,19 +61,27 @@ class _Pool:
             if not on_device:
                 self._collect(self._search)
 
-    def withdraw(self, tickets: set[_Ticket]) -> None:
+    def withdraw(self, tickets: set[Ticket]) -> None:
         self.waiting = deque(ticket for ticket in self.waiting if ticket not in tickets)
         if self._search:
             self._search.drop(tickets)
 
     def _collect(self, search: Search) -> None:
         for ticket, outputs in search.look().items():
-            ticket.results.append((ticket.job, outputs))
+            ticket.outputs = outputs
+            ticket.finished.append(ticket)
+        if followed := [ticket for ticket in search.running if ticket.is_followed]:
+            written = search.written()
+            for ticket in followed:
+                [ids] = ticket.outputs
+                ids += written[ticket][len(ids) :].tolist()
 
     def _admit(self) -> None:
         running = self._search.running if self._search else []
         if not running:
             self._search = None
+        elif not self._task.joins_batches:
+            return
         count, device = self._room_beside(running), self._task.backend.device
         self._waited = self._waited + 1 if count == len(self.waiting) > 0 else 0
         if not count or (
@@ -74,6 +93,7 @@ class _Pool:
         spare = self._task.backend.arrays.bucket(len(running) + count) - len(running) - count
         jobs = [ticket.job for ticket in tickets] + [(tickets[0].job[0][:1], 1)] * spare
         step = self._task.step(*zip(*jobs, strict=True))
+        step.sampling = [ticket.sampling for ticket in tickets] + [SamplingParams()] * spare
         search = self._decoder.search(step, self._decoder.settings, [*tickets, *[None] * spare])
         self._collect(search)
         if self._search and self._search.running:
@@ -81,7 +101,7 @@ class _Pool:
         else:
             self._search = search
 
-    def _room_beside(self, running: list[_Ticket]) -> int:
+    def _room_beside(self, running: list[Ticket]) -> int:
         """How many of the waiting sources fit. Every lane is as long as the longest."""
         most, count = _MOST_TOKENS[self._task.backend.device], len(running)
         longest = _TOKENS_A_ROW * self._decoder.rows
@@ -94,6 +114,21 @@ class _Pool:
         return count - len(running)
 
 
+@contextmanager
+def queued(
+    task: "GeneratingTask", decoder: SearchingDecoder, tickets: list[Ticket], most_sources: int
+) -> Iterator[Pool]:
+    """Put the tickets in a pool, which other requests may share, and withdraw any that are left."""
+    pool = Pool(task, decoder, most_sources)
+    if (shared := shared_batches.get()) and task.joins_batches:
+        pool = shared.batches.setdefault((type(decoder), decoder.settings.model_dump_json()), pool)
+    pool.waiting.extend(tickets)
+    try:
+        yield pool
+    finally:
+        pool.withdraw(set(tickets))
+
+
 def decode_all(
     task: "GeneratingTask", decoder: Decoder, jobs: list[Job], most_sources: int
 ) -> Iterator[tuple[Job, Outputs]]:
@@ -103,15 +138,10 @@ def decode_all(
         for batch in batches(jobs, lambda job: max(len(job[0]), _TOKENS_A_ROW), most_sources, most):
             yield from zip(batch, decoder.decode(task.step(*zip(*batch, strict=True))), strict=True)
         return
-    pool, results = _Pool(task, decoder, most_sources), deque[tuple[Job, Outputs]]()
-    if shared := shared_batches.get():
-        pool = shared.batches.setdefault((type(decoder), decoder.settings.model_dump_json()), pool)
-    tickets = [_Ticket(job, results) for job in jobs]
-    pool.waiting.extend(tickets)
-    try:
+    finished = deque[Ticket]()
+    with queued(task, decoder, [Ticket(job, finished) for job in jobs], most_sources) as pool:
         for _ in jobs:
-            while not results:
-                shared.wait(pool.proceed) if shared else pool.proceed()
-            yield results.popleft()
-    finally:  # for a request that was dropped
-        pool.withdraw(set(tickets))
+            while not finished:
+                pool.wait()
+            ticket = finished.popleft()
+            yield ticket.job, ticket.outputs

@@ -3,7 +3,7 @@
 import copy
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, groupby, islice, pairwise, takewhile
 from typing import Any, ClassVar, NamedTuple
@@ -29,6 +29,7 @@ from nlpkit.plugins.tasks.generation.published import (
     generation_config,
 )
 from nlpkit.plugins.tasks.generation.step import CachedStep
+from nlpkit.plugins.tasks.generation.streaming import text_pieces
 from nlpkit.plugins.tasks.generation.templates import Template
 from nlpkit.plugins.tasks.inputs import warn_if_unreadable
 
@@ -317,16 +318,15 @@ class GeneratingTask(Task):
             for source, limit in zip(sources, limits, strict=True)
         ]
         pending = sorted({job for job in jobs if job[0]}, key=lambda job: (-len(job[0]), job))
-        # `min_length` includes the prompt, so batch prompts by how many tokens they still need.
-        least = self.total_lengths.get("min_length", 0) - self.frame
         done = {}
-        for owed, group in groupby(pending, lambda job: max(0, least - len(job[0]))):
-            decoder = self._decoder_with_minimum(owed) if owed else self.decoder
-            for job, outputs in decode_all(self, decoder, list(group), batch_size):
-                done[job] = [self._finish(*job, ids) for ids in outputs]
+        # `min_length` includes the prompt, so batch prompts by how many tokens they still need.
+        for _, same in groupby(pending, lambda job: self._owed(job[0])):
+            group = list(same)
+            for job, outputs in decode_all(self, self.decoder_for(group[0][0]), group, batch_size):
+                done[job] = [self.finished_text(*job, ids) for ids in outputs]
         return [list(done.get(job) or [""] * self.decoder.results) for job in jobs]
 
-    def _finish(self, source: Sequence[int], limit: int, output: list[int]) -> str:
+    def finished_text(self, source: Sequence[int], limit: int, output: list[int]) -> str:
         # A plugin's decoder may know of only one end token.
         output = list(takewhile(lambda token: token not in self.end_ids, output))
         if len(output) >= limit + len(self.lead):
@@ -339,8 +339,14 @@ class GeneratingTask(Task):
                 self.warn_once("Some outputs are cut off. To allow more, raise max_target_length.")
         return self.spell(source, output)
 
-    def _decoder_with_minimum(self, length: int) -> Decoder:
-        return type(self.decoder)(self.decoder.settings.model_copy(update={"min_length": length}))
+    def _owed(self, source: Sequence[int]) -> int:
+        least = self.total_lengths.get("min_length", 0)
+        return least and max(0, least - self.frame - len(source))
+
+    def decoder_for(self, source: Sequence[int]) -> Decoder:
+        if not (owed := self._owed(source)):
+            return self.decoder
+        return type(self.decoder)(self.decoder.settings.model_copy(update={"min_length": owed}))
 
     def spell(self, source: Sequence[int], output: Sequence[int]) -> str:
         return self.tokenizer.decode(output)
@@ -365,6 +371,9 @@ class GeneratingTask(Task):
         """For streaming: the task, source and limit with which `predict` generates for this row."""
         [source], [limit] = self.sources_and_limits([self.source_texts(inputs)])
         return self, source, limit
+
+    def text_pieces(self, inputs: Row) -> Iterator[str] | None:
+        return text_pieces(self, inputs)
 
     def sources_and_limits(
         self, texts: Sequence[str | Sequence[str]], cut_warning: str = ""
