@@ -16,6 +16,7 @@ httpx = pytest.importorskip("httpx")
 pytest.importorskip("fastapi")
 
 HTML = "<img src=x onerror=\"document.title='ran'\"><b>你好</b>"
+ANSWERS = {"你好": "你好👋！\n有事请说。", "count": "one, two, three; four.", "html": HTML}
 _NAMES = ("writer", "restorer", "embedder", "tagger", "labeller", "matcher", "titler", "index")
 _UNFINISHED = Path(__file__).parent / "stored" / "0.1.0" / "unfinished-tag"
 
@@ -33,6 +34,18 @@ def serving(*arguments):
                 yield client
         finally:
             server.kill()
+
+
+def chat_model(tmp_path_factory):
+    """A run that has learned `ANSWERS` by heart. It is made once for a process."""
+    folder = tmp_path_factory.getbasetemp() / "chatter"
+    if not folder.exists():
+        rows = list(ANSWERS.items())
+        base = tiny_for(tmp_path_factory.mktemp("base"), "gpt2", rows, n_positions=2048)
+        settings = {"max_steps": 150, "eval_steps": 150, "lr": 1e-2, "batch_size": 3, "dropout": 0}
+        settings |= {"tokenizer": "characters", "precision": "fp32"}
+        nlpkit.run("chat", rows, dev=[("a", "b")], backbone=base, out=folder, **settings)
+    return folder
 
 
 def models_to_serve(tmp_path_factory, copiers, tiny_bert):

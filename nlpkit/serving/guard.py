@@ -5,6 +5,7 @@ import ipaddress
 from typing import Any
 from urllib.parse import urlsplit
 
+from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -13,18 +14,35 @@ PAGE_FILES = {
     "/": ("page.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
     "/page.js": ("page.js", "text/javascript"),
+    "/requests.js": ("requests.js", "text/javascript"),
     "/views.js": ("views.js", "text/javascript"),
 }
 # These hold nothing of the models, and a browser or a load balancer sends no key for them.
 _OPEN_PATHS = (*PAGE_FILES, "/health")
 
 
-def problem(status: int, message: str) -> JSONResponse:
-    """An error response in OpenAI's format, so that OpenAI's client shows the message."""
+class Refusal(HTTPException):
+    """An error that names the parameter at fault, and may have one of OpenAI's codes."""
+
+    def __init__(self, status: int, message: str, param: str, code: str | None = None) -> None:
+        super().__init__(status, message)
+        self.param, self.code = param, code
+
+
+def error_body(
+    status: int, message: str, param: str | None = None, code: str | None = None
+) -> dict[str, Any]:
+    """In OpenAI's format, so that OpenAI's client shows the message."""
     kind = "invalid_request_error" if status < 500 else "server_error"
+    said, named = (
+        own and own.encode(errors="backslashreplace").decode() for own in (message, param)
+    )
+    return {"error": {"message": said, "type": kind, "param": named, "code": code}}
+
+
+def problem(status: int, message: str, *details: str | None) -> JSONResponse:
     headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    printable = message.encode(errors="backslashreplace").decode()
-    return JSONResponse({"error": {"message": printable, "type": kind}}, status, headers)
+    return JSONResponse(error_body(status, message, *details), status, headers)
 
 
 def is_loopback(host: str) -> bool:

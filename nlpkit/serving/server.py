@@ -20,10 +20,11 @@ from nlpkit.engine.inference.index import Index
 from nlpkit.engine.inference.model import load
 from nlpkit.engine.models.run_folder import RunFolder
 from nlpkit.engine.settings import keys, pick
-from nlpkit.serving.app import Served, ServerSettings, create_app
+from nlpkit.serving.app import create_app
 from nlpkit.serving.batcher import SLICE_COSTS, Batcher
 from nlpkit.serving.connection import Connection
 from nlpkit.serving.guard import is_loopback
+from nlpkit.serving.service import Served, ServerSettings
 
 _SECONDS_TO_SEND = 1
 

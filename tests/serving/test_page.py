@@ -5,7 +5,7 @@ import re
 
 import pytest
 from rapidfuzz.distance import LCSseq
-from servers import HTML, models_to_serve, serving
+from servers import ANSWERS, HTML, chat_model, models_to_serve, serving
 from support import CHARACTERS, demo_rows
 
 import nlpkit
@@ -374,3 +374,87 @@ def test_the_report_shows_html_as_text(tab, tiny_bert, tmp_path):
     assert HTML in tab.locator("dd").first.text_content()
     assert tab.locator("svg polyline").count() > 1
     assert tab.locator("ins").count() > 0
+
+
+@pytest.fixture(scope="module")
+def chat_client(tmp_path_factory):
+    with serving(chat_model(tmp_path_factory)) as own:
+        yield own
+
+
+def say(page, text):
+    page.keyboard.type(text)
+    page.keyboard.press("Enter")
+    expect(page.locator("#conversation")).to_have_attribute("aria-busy", "false")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_conversation(scheme, tab, chat_client):
+    tab.emulate_media(color_scheme=scheme)
+    tab.goto(str(chat_client.base_url))
+    turns = tab.locator("#conversation p")
+    expect(tab.locator("textarea")).to_be_focused()
+    say(tab, "html")
+    assert turns.all_text_contents() == ["html", HTML]
+    tab.keyboard.type("<b>a</b>")
+    tab.keyboard.press("Shift+Enter")
+    compose(tab, "ni")("你")
+    say(tab, "好")
+    sent = ["html", HTML, "<b>a</b>\n你好"]
+    assert [turn["content"] for turn in tab.posted[-1]["inputs"][0]] == sent
+    assert turns.all_text_contents()[:3] == sent and not tab.locator("#conversation b").count()
+    assert tab.evaluate(LEAST_CONTRAST) >= 4.5
+    tab.click("#restart")
+    say(tab, "你好")
+    assert turns.all_text_contents() == ["你好", ANSWERS["你好"]]
+
+
+# The page's next request gets a stream that `emit` feeds, and that an abort breaks.
+HELD_STREAM = """() => {
+  const real = fetch;
+  window.fetch = async (path, { signal }) => {
+    window.fetch = real;
+    const start = (stream) => {
+      window.emit = (text) => stream.enqueue(new TextEncoder().encode(text));
+      signal.addEventListener("abort", () => stream.error(signal.reason));
+    };
+    const headers = { "Content-Type": "text/event-stream" };
+    return new Response(new ReadableStream({ start }), { headers });
+  };
+}"""
+
+
+def emit(page, text):
+    page.evaluate("(text) => emit(text)", text)
+
+
+def test_a_summary_appears_as_it_comes(page):
+    choose(page, "titler")
+    write(page, "公司中标")
+    page.evaluate(HELD_STREAM)
+    page.keyboard.press("Control+Enter")
+    emit(page, 'data: {"text":"<b>中"}\n\ndata: {"te')
+    expect(page.locator("#result")).to_have_text("<b>中")
+    emit(page, 'xt":"标"}\n\n')
+    expect(page.locator("#result")).to_have_text("<b>中标")
+    page.click("#stop")
+    expect(page.locator("#result")).to_have_text("<b>中标")
+
+
+def test_a_stopped_answer_stays_and_a_failed_message_comes_back(tab, chat_client):
+    tab.goto(str(chat_client.base_url))
+    box, turns = tab.locator("textarea"), tab.locator("#conversation p")
+    expect(box).to_be_focused()
+    tab.evaluate(HELD_STREAM)
+    tab.keyboard.type("count\n")
+    emit(tab, 'data: {"text":"one"}\n\n')
+    tab.keyboard.type("next\n")
+    expect(turns).to_have_text(["count", "one"])
+    tab.click("#stop")
+    tab.evaluate(HELD_STREAM)
+    box.press("Enter")
+    expect(turns).to_have_text(["count", "one", "next", ""])
+    emit(tab, 'data: {"error":{"message":"The server is stopping."}}\n\n')
+    expect(tab.locator("#error")).to_have_text("The server is stopping.")
+    expect(turns).to_have_text(["count", "one"])
+    expect(box).to_have_value("next")

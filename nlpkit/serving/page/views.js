@@ -91,6 +91,8 @@ export function plain(value, ifEmpty) {
   return parts.length ? parts.map((text) => make("p", text)) : [make("small", ifEmpty)];
 }
 
+export const turn = ({ role, content }) => make(`div.${role}`, make("small", role === "user" ? "You" : "Model"), make("p", content));
+
 export const fields = (entries) => make("dl", ...entries.flatMap(([name, value]) => [make("dt", name), make("dd", asText(value ?? ""))]));
 
 // An output that is a dict has its value under "label" or its column's name, beside other fields.

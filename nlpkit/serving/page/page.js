@@ -1,8 +1,10 @@
 // The page's behaviour: its forms, its keys and its requests.
 
-import { comparison, differences, fields, hits, howMuchWasRead, make, plain, spans, withFields } from "./views.js";
+import { request } from "./requests.js";
+import { comparison, differences, fields, hits, howMuchWasRead, make, plain, spans, turn, withFields } from "./views.js";
 
 const WORDING = {
+  chat: ["Send", ""],
   continuation: ["Suggest", "Type, then click a continuation to go on."],
   rewrite: ["Restore", "Restore a text, and see what changed."],
   spans: ["Tag", "Find the entities in a text."],
@@ -13,7 +15,8 @@ const WORDING = {
   number: ["Predict", "See the number that the model gives a text."],
   text: ["Write", "Have the model write from a text."],
 };
-const TYPING_PAUSE_MS = 600, SLOW_SECONDS = 3;
+const SHORTCUTS = { search: "or press Enter", chat: "or press Enter. Shift+Enter starts a new line" };
+const TYPING_PAUSE_MS = 600, SLOW_SECONDS = 3, NEAR_THE_END_PX = 60;
 
 const sum = (u, v, term) => u.reduce((total, x, n) => total + term(x, v[n]), 0);
 const dot = (u, v) => sum(u, v, (x, y) => x * y);
@@ -28,28 +31,35 @@ const byId = (id) => document.getElementById(id);
 let models = [], key = "", seed = 0, pending = new AbortController(), typing;
 // The boxes outlive a change of model, and so do the drafts in them.
 const everyBox = [];
+// Each chat model's messages, by its name.
+const conversations = new Map();
 const model = () => models[byId("model").selectedIndex];
 const boxes = () => everyBox.slice(0, model().inputs.length);
 const texts = () => boxes().map((box) => box.value);
 const shows = () => (model().shows === "label" && model().threshold != null ? "similarity" : model().shows);
+const conversation = () => conversations.get(model().id) ?? [];
 
-async function call(path, body, signal) {
-  const headers = { "Content-Type": "application/json" };
-  // A header holds bytes, and the server's key is in UTF-8.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-  const options = body && { method: "POST", body: JSON.stringify({ model: model().id, ...body }) };
-  const response = await fetch(path, { headers, signal, ...options }).catch(() => {
-    throw new Error("The server can't be reached. Check that nlpkit serve is still running, then try again.");
-  });
-  if (response.status === 401) {
+async function call(path, body, signal, onText) {
+  try {
+    return await request(path, body && { model: model().id, ...body }, key, signal, onText);
+  } catch (error) {
+    if (error.status !== 401) throw error;
     byId("unlock").hidden = false;
     byId("key").focus();
     byId("key").select();
     throw new Error(key ? "That API key is wrong. Enter it again." : "This server needs an API key.");
   }
-  const answer = await response.json().catch(() => null);
-  if (response.ok && answer) return answer;
-  throw new Error(answer?.error?.message ?? `The server's answer can't be read (HTTP ${response.status}). Try again.`);
+}
+
+// Gives the function that adds the model's text to `line`. The page follows it, unless scrolled up.
+function writingInto(line) {
+  return (text) => {
+    const follows = innerHeight + scrollY >= document.documentElement.scrollHeight - NEAR_THE_END_PX;
+    if (!line.isConnected) byId("result").replaceChildren(line);
+    line.append(text);
+    byId("stop").hidden = false;
+    if (follows) scrollTo(0, document.documentElement.scrollHeight);
+  };
 }
 
 function suggestions(continuations) {
@@ -83,7 +93,8 @@ async function answer(texts, signal) {
   }
   const continues = shows() === "continuation";
   const sampling = continues && { n: 4, max_tokens: 16, seed: seed++ };
-  const reply = await call("predict", { inputs: [texts], ...sampling }, signal);
+  const line = make("p"), streaming = shows() === "text" && model().generates && { stream: true };
+  const reply = await call("predict", { inputs: [texts], ...sampling, ...streaming }, signal, writingInto(line));
   const part = texts.length > 1 ? "" : continues ? "last" : "first";
   return [...howMuchWasRead(reply.characters_read?.[0], texts, part), ...view(texts[0], reply.outputs[0])];
 }
@@ -101,19 +112,24 @@ function view(text, output) {
   }, shows() === "label");
 }
 
-// Take away whatever was shown or asked for. The server drops a request that is aborted.
-function clear() {
+// The server drops a request that is aborted. The text that has come so far stays.
+function stop() {
   clearTimeout(typing);
   pending.abort();
-  byId("result").replaceChildren();
-  byId("result").ariaBusy = "false";
-  byId("error").textContent = byId("status").textContent = "";
+  byId("result").ariaBusy = byId("conversation").ariaBusy = "false";
+  byId("status").textContent = "";
   byId("stop").hidden = true;
+}
+
+function clear() {
+  stop();
+  byId("result").replaceChildren();
+  byId("error").textContent = "";
 }
 
 function showWaiting(signal) {
   const started = Date.now();
-  byId("result").ariaBusy = "true";
+  byId("result").ariaBusy = byId("conversation").ariaBusy = "true";
   byId("status").textContent = "Working…";
   const ticking = setInterval(() => {
     const seconds = Math.round((Date.now() - started) / 1000);
@@ -124,7 +140,41 @@ function showWaiting(signal) {
   signal.onabort = () => clearInterval(ticking);
 }
 
+function showConversation() {
+  const messages = shows() === "chat" ? conversation() : [];
+  byId("conversation").replaceChildren(...messages.map(turn));
+  byId("restart").hidden = !messages.length;
+}
+
+// A message that gets no answer goes back into the box. An answer that is stopped is kept as it is.
+async function converse(signal) {
+  const [box] = boxes(), { id } = model(), earlier = conversation();
+  const asked = { role: "user", content: box.value }, said = { role: "assistant", content: "" };
+  const takeBack = () => {
+    if (said.content) return;
+    conversations.set(id, earlier);
+    box.value ||= asked.content;
+    showConversation();
+  };
+  conversations.set(id, [...earlier, asked, said]);
+  box.value = "";
+  box.focus();
+  showConversation();
+  scrollTo(0, document.documentElement.scrollHeight);
+  const line = byId("conversation").lastChild.lastChild, write = writingInto(line);
+  signal.addEventListener("abort", takeBack);
+  const reply = await call("predict", { inputs: [[...earlier, asked]], stream: true }, signal, (text) => {
+    said.content += text;
+    write(text);
+  });
+  line.textContent = said.content = [reply.outputs[0]].flat()[0];
+  if (!said.content) return [make("small", "The model's answer is empty.")];
+  const all = [...earlier, asked].map(({ content }) => content);
+  return howMuchWasRead(reply.characters_read?.[0], all, "", " of this conversation");
+}
+
 async function run() {
+  if (shows() === "chat" && byId("conversation").ariaBusy === "true") return;
   clear();
   const blank = boxes().find((box) => !box.value.trim());
   if (blank) {
@@ -135,7 +185,7 @@ async function run() {
   showWaiting(signal);
   let shown = [], failure = "";
   try {
-    shown = await answer(texts(), signal);
+    shown = await (shows() === "chat" ? converse(signal) : answer(texts(), signal));
   } catch (error) {
     failure = error.message;
   }
@@ -146,6 +196,7 @@ async function run() {
 }
 
 function boxName(name, n) {
+  if (shows() === "chat") return "Message";
   if (model().inputs.includes("text_b")) return ["First text", "Second text"][n] ?? name;
   return name[0].toUpperCase() + name.slice(1).replaceAll("_", " ");
 }
@@ -154,10 +205,11 @@ function showModel() {
   clear();
   [byId("go").textContent, byId("hint").textContent] = WORDING[shows()] ?? ["Run", ""];
   byId("unfinished").hidden = !model().unfinished;
-  byId("shortcut").textContent = shows() === "search" ? "or press Enter" : "or press Ctrl+Enter";
+  byId("shortcut").textContent = SHORTCUTS[shows()] ?? "or press Ctrl+Enter";
+  showConversation();
   byId("inputs").replaceChildren(...model().inputs.map((name, n) => {
     const box = (everyBox[n] ??= make("textarea"));
-    box.rows = shows() === "search" ? 1 : model().inputs.length > 1 ? 2 : 5;
+    box.rows = shows() === "search" ? 1 : shows() === "chat" || model().inputs.length > 1 ? 2 : 5;
     return make("label", boxName(name, n), box);
   }));
 }
@@ -180,6 +232,7 @@ async function start() {
 }
 
 function edited(event) {
+  if (shows() === "chat") return; // The next message may be typed while an answer comes.
   clear();
   // Not while an input method is still composing a word.
   if (shows() === "continuation" && !event.isComposing && texts()[0].trim()) typing = setTimeout(run, TYPING_PAUSE_MS);
@@ -188,7 +241,7 @@ function edited(event) {
 function pressed(event) {
   // An Enter that confirms an input method's word is not ours. Safari marks it only by its code.
   if (event.key !== "Enter" || event.isComposing || event.keyCode === 229) return;
-  if (event.ctrlKey || event.metaKey || shows() === "search") {
+  if (event.ctrlKey || event.metaKey || shows() === "search" || (shows() === "chat" && !event.shiftKey)) {
     event.preventDefault();
     run();
   }
@@ -198,7 +251,13 @@ byId("inputs").addEventListener("input", edited);
 byId("inputs").addEventListener("compositionend", edited);
 byId("inputs").addEventListener("keydown", pressed);
 byId("model").addEventListener("change", showModel);
-byId("stop").addEventListener("click", clear);
+byId("stop").addEventListener("click", stop);
+byId("restart").addEventListener("click", () => {
+  clear();
+  conversations.delete(model().id);
+  showConversation();
+  boxes()[0].focus();
+});
 byId("form").addEventListener("submit", (event) => {
   event.preventDefault();
   run();
