@@ -84,9 +84,9 @@ class Service:
         names = [column.name for column in columns]
         for n, item in enumerate(inputs, 1):
             if isinstance(item, dict) and item.keys() != set(names):
+                keys = json.dumps(names, ensure_ascii=False)
                 raise NlpkitError(
-                    f"Input {n} must have exactly the keys {json.dumps(names, ensure_ascii=False)}, "
-                    "or be a list of their values in that order."
+                    f"Input {n} must have the keys {keys}, or be a list of their values in order."
                 )
         rows = list(checked_rows(inputs, columns))
         for n, row in enumerate(rows, 1):
