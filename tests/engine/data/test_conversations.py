@@ -38,7 +38,7 @@ def saved(path, rows):
         {"id": "a1", "conversations": SHAREGPT, "system": "简短回答", "tools": ""},
         {"instruction": "翻译", "input": "cat", "output": "猫", **ASIDE},
         {"query": "翻译\ncat", "response": "猫", **ASIDE},
-        {"left": "翻译\ncat", "right": "猫", **ASIDE},
+        {"问题": "翻译\ncat", "答案": "猫", **ASIDE},
         {"prompt": TURNS[:-1], "completion": TURNS[-1:]},
         {"messages": TURNS[:-1], "answer": "猫"},
         {"anything": TURNS, "source": "web"},
@@ -52,7 +52,8 @@ def test_every_layout_in_every_format(record, tmp_path):
     pd.DataFrame([record]).to_parquet(tmp_path / "a.parquet")
     for source in (*sources, tmp_path / "a.parquet"):
         assert labelled_rows(source, Chat, header=True) == [ROW], source
-        [(messages,)] = input_dataset(source, Chat.columns[:1], Chat.columns[1:], None).rows()
+        inputs = input_dataset(source, Chat.columns[:1], Chat.columns[1:], None, header=True)
+        [(messages,)] = inputs.rows()
         assert messages[:4] == ROW[0]
 
 

@@ -177,7 +177,7 @@ def trained(task, rows, backbone, out, **settings):
     return nlpkit.run(task, rows, other, backbone=backbone, out=out, **recipe, **EXACT).path
 
 
-@pytest.mark.parametrize("form", ["qwen3", "ernie", "gpt2"])
+@pytest.mark.parametrize("form", ["qwen3", "ernie", "plain"])
 def test_a_run_keeps_its_template_and_exports_it(form, folders, tmp_path):
     rows = [turns(a, b, "and?", b[::-1]) for a, b in PAIRS[:2]]
     backbone = folders.get(form) or tiny_chat_model(tmp_path / "base", "qwen2", "")
@@ -246,11 +246,11 @@ def test_restoration_drafts_from_the_message_and_guards_its_contacts(folders):
 @pytest.mark.parametrize("task", ["pegasus", "ernie-gen"])
 def test_a_long_text_is_cut_and_its_instruction_is_not(task, folders):
     model = nlpkit.load(folders["qwen2"], task=task, max_length=256, instruction="A {text} Z")
-    _, source, limit = model.task.prompt(("𠮷" * 999,))
+    _, source, _ = model.task.prompt(("𠮷" * 999,))
     [ids] = model.task.enclosed([source])
     text = model.task.tokenizer.decode(ids)
     assert f"user\nA {'𠮷' * model.characters_read(['𠮷' * 999])[0]} Z\nassistant" in text
-    assert 240 < len(ids) + limit <= 256
+    assert 240 < len(ids) + model.task.target_room(len(source)) < 256
 
 
 def test_an_instruction_needs_a_template_and_room(folders, tmp_path):

@@ -180,3 +180,15 @@ def test_the_budget_grows_with_the_conversation():
     messages = turns(*["字" * 900_000, *["Hello"] * 600])
     text = render(TEMPLATES["qwen3"], {"messages": json.loads(json.dumps(messages))})
     assert text.count("<|im_end|>") == 601
+
+
+def test_what_a_template_would_drop_is_kept_or_refused(tmp_path):
+    source = """{% for m in messages if m.role != 'system' %}
+    {{- '<|im_start|>' + m.content.split('</think>')[-1] + '<|im_end|>' }}{% endfor %}
+    {{- '<|im_start|><think>\\n' if add_generation_prompt }}"""
+    tokenizer = PretrainedTokenizer.load(tiny_chat_model(tmp_path, template=source))
+    template = Template(tokenizer)
+    assert tokenizer.decode(template.answer(turns("a"), "<think>\nso</think>b")) == "so</think>b"
+    assert tokenizer.decode(template.answer(turns("a"), "b")) == "</think>\n\nb"
+    with pytest.raises(NlpkitError, match="leaves out system prompts"):
+        template.prompt(turns("a", system="rule"))

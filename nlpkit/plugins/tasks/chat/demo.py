@@ -16,7 +16,7 @@ _TOPICS = (
 
 def rows() -> list[Row]:
     rng, found = random.Random(0), dict[tuple[str, ...], str]()
-    while len(found) < 1200:
+    while len(found) < 800:
         goods, turns = rng.choice(_GOODS), list[str]()
         for questions, answer in rng.sample(_TOPICS, rng.choice((1, 2))):
             # A second question says only "it", so its answer needs the first.

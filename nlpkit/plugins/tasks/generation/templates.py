@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 from nlpkit.core.errors import NlpkitError
@@ -19,6 +20,8 @@ PLAIN = (
     "{% endfor %}{{ 'A:' if add_generation_prompt }}"
 )
 """The template of a backbone that has none."""
+
+_PROBE = "\ufdd2"
 
 
 class Template:
@@ -39,6 +42,11 @@ class Template:
 
     def prompt(self, messages: Messages, thinking: bool | None = None) -> list[int]:
         """The ids after which the assistant's next turn begins."""
+        if any(turn["role"] == "system" for turn in messages) and not self._shows_system:
+            raise NlpkitError(
+                "The model's chat template leaves out system prompts. Put that text at the start "
+                "of the user's first message."
+            )
         return self._encode(self._render(messages, True, thinking))
 
     def answer(self, messages: Messages, answer: str, thinking: bool | None = None) -> list[int]:
@@ -48,21 +56,27 @@ class Template:
         turn = {"role": "assistant", "content": answer}
         prompt = self._render(messages, True, thinking)
         whole = self._render([*messages, turn], False, thinking)
-        if whole.startswith(prompt):
+        thought = block[1].strip() if (block := THINKING.match(self._escaped(turn))) else ""
+        if whole.startswith(prompt) and thought in whole[len(prompt) :]:
             text = whole[len(prompt) :]
             text = text.partition(self._closing)[0] if self._closing else text
-        else:  # The prompt opens a thinking block, which the template drops from a finished turn.
+        else:  # Some templates drop the thinking even of the last turn.
             opened = prompt.rstrip().endswith("<think>")
             text = self._escaped(turn)
             text = re.sub(r"\A\s*<think>\s*", "", text) if opened else text
-            text = "</think>\n\n" * (opened and not THINKING.match(answer)) + text
+            text = "</think>\n\n" * (opened and not block) + text
         # An answer can't change the prompt's last token, so a merge across their edge is undone.
         before, both = self._encode(prompt), self._encode(prompt + text)
         return both[len(before) :] if both[: len(before)] == before else self._encode(text, True)
 
+    @cached_property
+    def _shows_system(self) -> bool:
+        turns = [{"role": "system", "content": _PROBE}, {"role": "user", "content": "?"}]
+        return _PROBE in self._render(turns, True, None)
+
     def _turn_closing(self) -> str:
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\ufdd2"}]
-        before, answer, after = self._render(turns, False, None).partition("\ufdd2")
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
+        before, answer, after = self._render(turns, False, None).partition(_PROBE)
         if not answer or "?" not in before:
             raise NlpkitError("The model's chat template leaves out the text of the messages.")
         return found[0] if (found := self._marker.search(after)) else ""
