@@ -101,6 +101,8 @@ class ChatRequest(Sampled):
                     raise _unapplied(f"messages.{n}.{name}")
             if "content" not in message.model_fields_set:
                 raise Refusal(400, f'"messages.{n}" has no content.', "messages")
+        if not any(message.content for message in self.messages):
+            raise Refusal(400, "The messages are empty.", "messages")
         if self.messages[-1].role == "assistant":
             raise Refusal(
                 400, "The last message is an answer, so there is nothing to answer.", "messages"

@@ -157,6 +157,7 @@ IMAGE = [{"type": "image_url", "image_url": {"url": "data:,"}}]
         ({"stop": [1]}, "stop", '"stop.0"'),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": said(IMAGE)}, "messages", '"messages.0.content": Only parts like'),
+        ({"messages": said("")}, "messages", "are empty"),
         ({"messages": said(None)}, "messages", "no content"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages", '"messages.0.role"'),
         ({"messages": [{"role": "assistant", "content": "a"}]}, "messages", "last message"),

@@ -88,6 +88,8 @@ class TextStream:
         self.finish_reason: Literal["stop", "length"] | None = None
         self._detokenizer = Detokenizer(partial(task.spell, source), task.tokenizer.is_settled)
         self._stop, self._spelled = StopStrings(stop), 0
+        # A server's request reads `finish_reason`, so its cut output is no cause for a warning.
+        self._warns = sampling is None
 
     def read(self) -> str:
         """The text that has become final since the last call."""
@@ -101,10 +103,12 @@ class TextStream:
                 self.finish_reason = "stop"
                 return text
         if self.ticket.finished:
-            text += self._stop.add(
-                self.task.finished_text(source, limit, ids)[self._spelled :], is_last=True
+            task = self.task
+            whole = (
+                task.finished_text(source, limit, ids) if self._warns else task.spell(source, ids)
             )
-            has_ended = len(ids) < limit + len(self.task.lead)
+            text += self._stop.add(whole[self._spelled :], is_last=True)
+            has_ended = len(ids) < limit + len(task.lead)
             self.completion_tokens += has_ended  # the end token
             self.finish_reason = "stop" if has_ended or self._stop.is_met else "length"
         elif not source:
