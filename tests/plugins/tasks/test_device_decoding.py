@@ -177,3 +177,22 @@ def test_a_gpu_gives_the_cpus_tokens(model, replay, decoder, build, backend_name
     task = build(model, decoder, make_backend(backend_name, "gpu", replay=replay))
     expected = generate(build(model, decoder, make_backend(backend_name, kernels=False)))
     assert [generate(task) for _ in range(3)] == [expected] * 3
+
+
+@pytest.mark.parametrize("name", ["pegasus", "ernie-gen"])
+def test_a_long_prompt_is_read_in_chunks(name, backend_name, tmp_path, monkeypatch):
+    """A mask over a whole prompt would grow with the square of its length."""
+    folder = tiny_for(tmp_path, "qwen3", ROWS)
+    for backend in (make_backend(backend_name), simulated_gpu(backend_name)):
+        task, longest = make_task(name, folder, backend, rows=ROWS, decoder="beam"), []
+        expected, forward = generate(task, TEXTS[:5], 8), task.backbone.forward
+
+        def measured(tokens, *more, forward=forward, longest=longest):
+            longest.append(tokens.lengths.max())
+            return forward(tokens, *more)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(task.backbone, "forward", measured)
+            patch.setattr("nlpkit.plugins.tasks.generation.step._CHUNK", {backend.device: 8})
+            assert generate(task, TEXTS[:5], 8) == expected
+        assert max(longest) == 8 and len(longest) == 5

@@ -10,7 +10,7 @@ from nlpkit.core.arrays import State, Values
 from nlpkit.core.backbone import Backbone
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Step
-from nlpkit.core.tokens import Array, Tokens, grid
+from nlpkit.core.tokens import Array, Tokens, count_up, grid
 from nlpkit.helpers.padding import Grid
 from nlpkit.plugins.backends.cache import LaneCache, padded_tensor
 from nlpkit.plugins.decoders.search import LEAST_WIDTH
@@ -19,6 +19,8 @@ from nlpkit.plugins.tasks.generation.copying import Pointer, Sources, mixed_scor
 from nlpkit.plugins.tasks.generation.layouts import Ids, Layout, last_tokens
 
 _MOST_IDLE = 0.3
+# A pass's mask grows with the square of its tokens, and half of it hides later ones.
+_CHUNK = {"cpu": 384, "gpu": 2048}
 
 
 class _Feed(State):
@@ -122,6 +124,9 @@ class CachedStep(Step, State):
     def start(self) -> Tensor:
         ops, xp, layout = self.backend, self._xp, self.layout
         tokens, predicting = layout.whole(self._read, [[] for _ in self._read])
+        if self._backbone.family == "decoder" and self.on_device and not self._pointer:
+            tokens = self._last_chunk(tokens)
+            predicting = last_tokens(tokens, np.ones_like(tokens.lengths))
         states = self._backbone.forward(tokens, self._cache, None if self._pointer else predicting)
         source_lengths = np.array([len(source) for source in self._read])
         lengths = source_lengths * layout.shares_positions + len(layout.opening)
@@ -133,6 +138,19 @@ class CachedStep(Step, State):
             self._copier = _Copier(self._pointer, self._backbone, memory, self._read)
             states = ops.take(states, predicting)
         return self._scores(states, None)
+
+    def _last_chunk(self, tokens: Tokens) -> Tokens:
+        """Read the start of long prompts a chunk at a time, and return the rest.
+
+        Chunks are counted from the prompts' ends, so a row that has begun is in every later one.
+        """
+        size = _CHUNK[self.backend.device]
+        chunks = (tokens.lengths[tokens.owners] - 1 - count_up(tokens.lengths)) // size
+        for chunk in range(chunks.max(), 0, -1):
+            part = tokens.where(chunks == chunk)
+            self._backbone.forward(part, self._cache, np.zeros(1, np.int64))
+            self._cache.lengths = self._cache.lengths + part.lengths
+        return tokens.where(chunks == 0)
 
     def prepare(self, n: int, steps: int) -> None:
         if self._copier:
