@@ -248,6 +248,16 @@ class Backend(ABC):
             x = layer(x, *plans)
         return x
 
+    def step_layers(
+        self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any
+    ) -> Tensor:
+        """`layers`, for a cached step. They do the same at each step, and have no other effect."""
+        return self.layers(layers, x, *plans)
+
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        """`a * b`, for matrices of one shape."""
+        return a * b
+
     def cache_gradient(self, encode: Callable[[Any], Tensor], batch: Any) -> Tensor:
         """`encode(batch)`, whose activations a backend may drop (GradCache; Gao et al., 2021).
 

@@ -329,9 +329,9 @@ class Transformer(Backbone):
         if not self.extends_on_device:
             return super().extend(tokens, cache, wanted)
         if self.family == "encoder-decoder":
-            states = self._stack("decoder", tokens, cache, None, Memory(None, None))
+            states = self._stack("decoder", tokens, cache, None, Memory(None, None), is_step=True)
         else:
-            states = self._stack("", tokens, cache)
+            states = self._stack("", tokens, cache, is_step=True)
         return states if wanted is None else self.backend.take(states, wanted)
 
     def _stack(
@@ -341,14 +341,21 @@ class Transformer(Backbone):
         cache: Cache | None = None,
         wanted: Array | None = None,
         memory: Memory | None = None,
+        is_step: bool = False,
     ) -> Tensor:
         ops, heads = self.backend, self.heads(side)
         plans = [self._plans(side, tokens, lambda own: ops.plan_attention(tokens, own, cache))]
         if memory:
             plans.append(ops.plan_cross_attention(tokens.lengths, memory.lengths, heads, cache))
         if wanted is None or len(wanted) < len(tokens.ids):
-            return self._run_layers(side, tokens, plans, wanted, memory)
+            return self._run_layers(side, tokens, plans, wanted, memory, is_step)
         return ops.take(self._run_layers(side, tokens, plans, None, memory), wanted)
+
+    @cached_property
+    def _has_plain_layers(self) -> bool:
+        """A replay would skip whatever else a subclass does in these methods."""
+        names = "linear", "norm", "expand", "_layer"
+        return all(getattr(type(self), name) is getattr(Transformer, name) for name in names)
 
     def _kinds_of_heads(self, side: str) -> list[Heads]:
         """The global layers' heads, and then the local layers' if there are any."""
@@ -370,6 +377,7 @@ class Transformer(Backbone):
         plans: list[Any],
         wanted: Array | None,
         memory: Memory | None,
+        is_step: bool = False,
     ) -> Tensor:
         ops, name, layers = self.backend, side and f"{side}.", self._layers[side]
         states = self.embed(tokens, side)
@@ -380,7 +388,8 @@ class Transformer(Backbone):
             partial(self._layer, f"{name}{n}", n, memory, wanted if n == layers - 1 else None)
             for n in range(layers)
         ]
-        states = ops.layers(steps, states, *plans)
+        run = ops.step_layers if is_step and self._has_plain_layers else ops.layers
+        states = run(steps, states, *plans)
         if self.design.pre_norm:
             states = self.norm(f"{name}final_norm", states)
         return ops.dropout(ops.float32(states), self.design.final_dropout)
@@ -448,8 +457,9 @@ class Transformer(Backbone):
     def expand(self, layer: str, x: Tensor) -> Tensor:
         """The first half of a feed-forward layer: [tokens, width] → [tokens, inner width]."""
         expanded = self.linear(f"{layer}.expand", x, self.activation)
-        is_gated = f"{layer}.gate.weight" in self.weights
-        return expanded * self.linear(f"{layer}.gate", x) if is_gated else expanded
+        if f"{layer}.gate.weight" not in self.weights:
+            return expanded
+        return self.backend.multiply(expanded, self.linear(f"{layer}.gate", x))
 
     def linear(
         self, name: str, x: Tensor, activation: str | None = None, residual: Tensor | None = None

@@ -18,6 +18,7 @@ from nlpkit.core.settings import Settings
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.plugins.backends.arrays import DeviceArrays, HostArrays
 from nlpkit.plugins.backends.attention import Attention, Plan
+from nlpkit.plugins.backends.cache import LaneCache
 from nlpkit.plugins.backends.cached import CachedAttention
 from nlpkit.plugins.backends.host import cpu_flags, has_bf16, reuse_freed_memory
 from nlpkit.plugins.backends.optimizer import ClippedAdamW
@@ -367,7 +368,7 @@ class FrameworkBackend(Backend):
         return self._active_attention(True).cache(rows)
 
     def plan_attention(self, tokens: Tokens, heads: Heads, cache: Cache | None = None) -> Plan:
-        strategy = self._active_attention(cache is not None)
+        strategy = self._attention_for(cache)
         return Plan(strategy, strategy.plan(tokens, heads, cache), heads)
 
     def attention(self, qkv: Tensor, plan: Plan, layer: int, dropout: float = 0.0) -> Tensor:
@@ -379,16 +380,30 @@ class FrameworkBackend(Backend):
         return Rotation(self, positions, rotary)
 
     def rotate(self, qkv: Tensor, plan: Rotation, heads: Heads, norms: HeadNorms | None) -> Tensor:
+        if kernels := self._active_kernels():
+            return kernels.rotate(qkv, plan, heads, norms)
         return plan.apply(qkv, heads, norms)
 
     def gated(self, x: Tensor, activation: str) -> Tensor:
+        if kernels := self._active_kernels():
+            return kernels.gated(x, activation)
         activated, gate = x.chunk(2, 1)
         return self._activations[activation](activated) * gate
+
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        return kernels.gated(a, None, b) if (kernels := self._active_kernels()) else a * b
+
+    def step_layers(
+        self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any
+    ) -> Tensor:
+        if kernels := self._active_kernels():
+            return kernels.repeat_layers(layers, x, plans)
+        return self.layers(layers, x, *plans)
 
     def plan_cross_attention(
         self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: Cache | None = None
     ) -> Plan:
-        strategy = self._active_attention(cache is not None)
+        strategy = self._attention_for(cache)
         return Plan(strategy, strategy.plan_cross(lengths, memory_lengths, heads, cache), heads)
 
     def cross_attention(
@@ -396,6 +411,12 @@ class FrameworkBackend(Backend):
     ) -> Tensor:
         rate = dropout if self._rng else 0.0
         return plan.strategy.attend_cross(queries, memory, plan.layout, layer, rate)
+
+    def _attention_for(self, cache: Cache | None) -> Attention:
+        """A cache that was made outside `inference` holds tensors, which the kernels can't use."""
+        if type(cache) is LaneCache:
+            return CachedAttention(self)
+        return self._active_attention(cache is not None)
 
     def _active_attention(self, caches: bool) -> Attention:
         if kernels := self._active_kernels():

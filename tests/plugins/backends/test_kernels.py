@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support import TESTS, in_new_process, log_softmax, make_backend, make_task, tiny_for
 
 from nlpkit import NlpkitError
-from nlpkit.core.backend import Heads
+from nlpkit.core.backend import HeadNorms, Heads, Rotary
 from nlpkit.core.tokens import Tokens
 from nlpkit.plugins.backends.kernels.vectors import supports
 from nlpkit.testing.backends import ACTIVATIONS
@@ -111,7 +111,7 @@ def test_attention_under_any_visibility(ops, seed, lengths, width, masked, biase
         )
     qkv, bias = normal(rng, (count, (4 + 2 * key_heads) * width), (5, 4))
     heads = Heads(4, width**-0.5, *((ops.tensor(bias), lambda offsets: offsets % 5) * biased))
-    object.__setattr__(heads, "key_count", key_heads)
+    heads = replace(heads, key_count=key_heads)
     with ops.inference():
         found = ops.numpy(ops.attention(ops.tensor(qkv), ops.plan_attention(tokens, heads), 0))
 
@@ -123,6 +123,40 @@ def test_attention_under_any_visibility(ops, seed, lengths, width, masked, biase
     scores[:, ~sees | (tokens.owners != tokens.owners[:, None])] = -np.inf
     expected = (np.exp(log_softmax(scores)) @ values).transpose(1, 0, 2).reshape(count, -1)
     np.testing.assert_allclose(found, expected, atol=10 * TOLERANCES[ops.precision])
+
+
+@given(
+    seed=seeds,
+    half=st.sampled_from([1, 5, 32, 64, 70]),
+    interleaved=st.booleans(),
+    norms=st.booleans(),
+)
+def test_rotation_equals_a_complex_product(backend_name, seed, half, interleaved, norms):
+    ops, rng = make_backend(backend_name), np.random.default_rng(seed)
+    qkv, weights, frequencies = normal(rng, (3, 8, 2 * half), (2, 2 * half), half)
+    rotary, positions = Rotary(frequencies, 1.5, interleaved), np.array([0, 7, 2])
+    with ops.inference():
+        own = HeadNorms(*map(ops.tensor, weights), 0.1) if norms else None
+        plan, heads = ops.plan_rotation(positions, rotary), Heads(4, 1, key_count=2)
+        found = ops.numpy(ops.rotate(ops.tensor(qkv.reshape(3, -1)), plan, heads, own))
+
+    expected = qkv.astype("f8")
+    x = expected[:, :6]
+    if norms:
+        x *= weights[[0, 0, 0, 0, 1, 1]] / np.sqrt((x * x).mean(2, keepdims=True) + 0.1)
+    a, b = (x[..., ::2], x[..., 1::2]) if interleaved else np.split(x, 2, axis=2)
+    turned = (a + 1j * b) * 1.5 * np.exp(1j * positions[:, None, None] * frequencies)
+    a[:], b[:] = turned.real, turned.imag
+    np.testing.assert_allclose(found, expected.reshape(3, -1), atol=5e-5)
+
+
+@pytest.mark.parametrize("width", [1, 64, 77])
+def test_gates_of_any_width(backend_name, width):
+    ops, (a, b) = make_backend(backend_name), normal(np.random.default_rng(0), *[(3, width)] * 2)
+    with ops.inference():
+        gated = ops.numpy(ops.gated(ops.tensor(np.hstack([a, b])), "silu"))
+        np.testing.assert_array_equal(ops.numpy(ops.multiply(ops.tensor(a), ops.tensor(b))), a * b)
+    np.testing.assert_allclose(gated, ACTIVATIONS["silu"](a) * b, atol=1e-6)
 
 
 @given(seed=seeds, width=st.integers(1, 300), k=st.integers(1, 70))
