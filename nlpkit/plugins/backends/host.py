@@ -2,8 +2,13 @@
 
 import ctypes
 import math
+import mmap
 import os
 import platform
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +18,7 @@ import numpy as np
 from nlpkit.core.tokens import Array
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_SLAB_BYTES = 64 << 20
 
 
 def reuse_freed_memory() -> None:
@@ -29,6 +35,28 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     memory = np.empty(size + 64, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # NumPy's own ways are slower
     return np.ndarray(shape, dtype, memory, -address % 64)
+
+
+class HugePages:
+    """Memory for packed weights, which stream a third faster from 2 MB pages than from 4 KB ones.
+
+    Most weights are smaller than a page, so they share slabs. A slab is freed with its last one.
+    """
+
+    def __init__(self) -> None:
+        self._slab: Callable[[], mmap.mmap | None] = lambda: None
+        self._used, self._lock = 0, threading.Lock()
+
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        size = -(-math.prod(shape) // 16) * 64  # whole cache lines of float32
+        with self._lock:
+            if (slab := self._slab()) is None or self._used + size > len(slab):
+                slab = mmap.mmap(-1, max(size, _SLAB_BYTES), mmap.MAP_PRIVATE)
+                with suppress(OSError):  # Linux may be built without them.
+                    slab.madvise(mmap.MADV_HUGEPAGE)
+                self._slab, self._used = weakref.ref(slab), 0
+            self._used += size
+            return np.ndarray(shape, np.float32, slab, self._used - size)
 
 
 def keep_few_kernels() -> None:

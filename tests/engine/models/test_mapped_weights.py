@@ -43,7 +43,7 @@ def resident_bytes(path):
 
 @needs_kernels
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
-def test_int8_keeps_a_byte_for_each_weight(folder, backend_name, file):
+def test_predicting_makes_no_fp32_copy(folder, backend_name, file):
     if file.endswith(".bin"):
         torch, old = pytest.importorskip("torch"), folder / "model.safetensors"
         torch.save({k: torch.tensor(v) for k, v in read_weights(old).items()}, folder / file)
@@ -54,7 +54,7 @@ def test_int8_keeps_a_byte_for_each_weight(folder, backend_name, file):
     model.embed(TEXTS)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 0.45 * (folder / file).stat().st_size
+    assert peak < 0.2 * (folder / file).stat().st_size
     assert resident_bytes(folder / file) == 0
     held = model.task.backbone.weights.data
     assert all(isinstance(held[f"1.{n}.weight"], mapped.StoredWeight) for n in ("qkv", "expand"))

@@ -6,7 +6,7 @@ import numpy as np
 
 from nlpkit.core.tokens import Array
 from nlpkit.helpers.mapped import StoredWeight
-from nlpkit.plugins.backends.host import aligned
+from nlpkit.plugins.backends.host import HugePages
 from nlpkit.plugins.backends.kernels.launching import (
     barrier,
     inlined,
@@ -46,6 +46,7 @@ ACTIVATIONS = {
 _, _GELU, _RELU, _GELU_TANH, _SILU, _TANH = ACTIVATIONS.values()
 _STORAGE = {"fp32": np.float32, "bf16": np.uint16, "int8": np.uint8}
 _BIAS, _SCALE, _SUM = range(3)
+_MEMORY = HugePages()
 _NO_RESIDUAL = np.empty((0, 0), np.float32)
 # Rows are converted this many at a time, which stay in the CPU's caches while the weights pass.
 _BLOCK, _FEW = 64 * ROWS, 4
@@ -66,7 +67,7 @@ class Linear:
         self._run, self._storage = kernel(_linear, precision), _STORAGE[precision]
         self.outputs, self._inputs = weight.shape
         depth = round_up(self._inputs * np.dtype(self._storage).itemsize, 4 * RUN) // 4
-        self._panels = aligned((round_up(self.outputs) // LANES, depth, LANES), np.float32)
+        self._panels = _MEMORY.empty((round_up(self.outputs) // LANES, depth, LANES))
         self._terms = np.zeros((3, round_up(self.outputs)), np.float32)
         self._terms[_BIAS, : self.outputs] = 0 if bias is None else bias
         rows = np.empty((most_threads(), LANES, round_up(self._inputs)), self._storage)

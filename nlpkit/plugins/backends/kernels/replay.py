@@ -4,6 +4,7 @@ As with a CUDA graph, a recording keeps its own inputs, and each step's are copi
 """
 
 import copy
+import mmap
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -80,7 +81,7 @@ class _Replay:
 def _is_tensor(argument: Any) -> bool:
     """Whether it is a view of a tensor, and not an array of the kernels' own."""
     base = getattr(argument, "base", None)
-    return base is not None and not isinstance(base, np.ndarray)
+    return base is not None and not isinstance(base, np.ndarray | mmap.mmap)
 
 
 def _leaves(plan: Any) -> list[Any]:

@@ -63,15 +63,23 @@ def _multiply(
             sums = _add_run(sums, left, row, rows, run * RUN, right)
     elif item_size(left) == 4 and per_word == 2:  # on a CPU with no bf16 products
         for k in range(len(right)):
-            prefetch(right, (0, ahead + k * pace))
+            _prefetch(right, ahead + k * pace, pace)
             factors = load(right, (k, column), LANES)
             sums = _add(sums, left, row, rows, 2 * k, half(factors, 0))
             sums = _add(sums, left, row, rows, 2 * k + 1, half(factors, 1))
     else:
         for k in range(len(right)):
-            prefetch(right, (0, ahead + k * pace))
+            _prefetch(right, ahead + k * pace, pace)
             sums = _add(sums, left, row, rows, k, load(right, (k, column), LANES))
     return sums
+
+
+@inlined
+def _prefetch(right: Array, item: int, pace: int) -> None:
+    if pace > 16:  # which is more than a cache line
+        prefetch_vector(right, 0, item)
+    else:
+        prefetch(right, (0, item))
 
 
 @inlined
