@@ -16,8 +16,6 @@ from nlpkit.plugins.decoders.search import LEAST_WIDTH, SearchingDecoder
 # A draw picks a block of this many tokens and then one of them, so its running sums are short.
 _BLOCK = 128
 _LEAST_TEMPERATURE = 1e-5
-# Lower exponents give subnormal numbers, which are slow. No draw is fine enough to reach this one.
-_LEAST_EXPONENT = -80.0
 
 
 class NucleusSearch(GreedySearch):
@@ -80,7 +78,7 @@ class NucleusSearch(GreedySearch):
             row, own = weights[n, :vocabulary], self._params[n]
             np.subtract(scores[n], best[n], out=row)
             row /= own.temperature
-            np.exp(np.maximum(row, _LEAST_EXPONENT, out=row), out=row)
+            np.exp(row, out=row)
             if own.top_p < 1:
                 total = float(row.sum())
                 # Together, the tokens below this have less than the mass that is to be left out.
@@ -92,10 +90,11 @@ class NucleusSearch(GreedySearch):
         """A token for each row, with a probability in proportion to its weight: [rows, 1]."""
         xp, (count, vocabulary) = self.xp, weights.shape
         blocks = xp.pad(weights, [count, -(-vocabulary // _BLOCK) * _BLOCK], 0.0)
-        blocks = blocks.reshape([count, -1, _BLOCK])
+        blocks = blocks.reshape([count, _BLOCK, -1])  # as columns, which are faster to sum
         uniforms = xp.gather(self.uniforms, 2 * self.lengths[:, None] + xp.arange(2))
-        block = _inverse_cdf(blocks.sum(2), uniforms[:, :1])
-        return block * _BLOCK + _inverse_cdf(self.pick(blocks, block)[:, 0], uniforms[:, 1:])
+        block = _inverse_cdf(blocks.sum(1), uniforms[:, :1])
+        place = _inverse_cdf(xp.gather(blocks, block[:, None])[..., 0], uniforms[:, 1:])
+        return place * blocks.shape[2] + block
 
 
 def _reaching(weights: Values, mass: Values | float) -> Values:
