@@ -203,9 +203,10 @@ MIXED = [
 ]
 
 
-def sampling_task(tmp_path, backend):
+def sampling_task(tmp_path, backend, bridge=""):
     settings = {"decoder": "greedy", "min_length": 30, "max_target_length": 30}
-    task = make_task("pegasus", tiny_for(tmp_path, "gpt2", ROWS), backend, rows=ROWS, **settings)
+    base = f"{bridge}{tiny_for(tmp_path, 'gpt2', ROWS)}"
+    task = make_task("pegasus", base, backend, rows=ROWS, **settings)
     task.decoder = Nucleus(task.decoder.settings)
     return task
 
@@ -250,3 +251,12 @@ def test_a_stop_string_ends_its_own_sources_decoding(tmp_path):
     assert texts == [text.partition(stop)[0] for text in whole]
     assert [own.finish_reason for own in streams[1:3]] == ["stop", "length"]
     assert len(steps[0].lengths) == len(MIXED) > len(steps[-1].lengths)
+
+
+def test_a_bridges_sources_wait_for_its_batch_to_end(tmp_path):
+    pytest.importorskip("transformers")
+    native = sampling_task(tmp_path, make_backend("torch"))
+    bridged = sampling_task(tmp_path, make_backend("torch"), "transformers:")
+    assert not bridged.joins_batches
+    stop = [sampled(native, 1)[0][1][4:7]]
+    assert sampled(bridged, 2, stop)[0] == sampled(native, 2, stop)[0]
