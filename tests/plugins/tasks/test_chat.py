@@ -234,12 +234,22 @@ def test_a_run_keeps_its_instruction_and_the_models_vocabulary(folders, tmp_path
     assert task.backbone.vocabulary_size == peer(folders["qwen2"])[0].config.vocab_size
 
 
+def test_an_instructed_run_is_exported_with_its_template(folders, tmp_path, caplog):
+    run = trained("pegasus", PAIRS, folders["qwen3"], tmp_path / "run", instruction="请")
+    with pytest.raises(NlpkitError, match="no_repeat_ngram=0"):
+        nlpkit.export(run, "transformers")
+    exported = nlpkit.export(run, "transformers", no_repeat_ngram=0)
+    assert repr("请\n\n{text}") in caplog.text
+    asked = [turns(f"请\n\n{source}") for source, _ in PAIRS]
+    assert their_answers(exported, asked, False) == [target for _, target in PAIRS]
+
+
 def test_restoration_drafts_from_the_message_and_guards_its_contacts(folders):
     model, text = nlpkit.load(folders["qwen2"], task="unilm-sms"), "加薇信13800138000"
     [source] = model.task.tokenizer.encode([text])
     assert model.task.step([source], [9]).sources == [source]
     assert model.choices.model.decoder == "speculative"
-    assert "13800138000" in model.predict(text)
+    assert model.predict(text) == text
     assert "13800138000" not in model.varied(keep_contacts=False).predict(text)
 
 

@@ -112,6 +112,13 @@ class InstructedTask(GeneratingTask):
         return step
 
     def export(self, peer: str) -> Export:
+        rules = self.decoder.settings.model_dump()
+        has_rules = rules.get("no_repeat_ngram") or rules.get("repetition_penalty", 1) != 1
+        if self.template and has_rules and not self.facts.get("published"):
+            raise NlpkitError(
+                f"{peer} counts the prompt in its rules against repeats, so the model couldn't "
+                "quote its text. Export with --set no_repeat_ngram=0 --set repetition_penalty=1."
+            )
         for instruction in self.instructions.values():
             logger.warning(
                 "Give the exported model each text through its chat template, with thinking off, "

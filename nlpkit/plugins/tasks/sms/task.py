@@ -64,6 +64,8 @@ class UnilmSms(InstructedTask):
         if "default_instructions" not in state.facts:
             return TaskState()
         facts = state.facts | {"usual_longest_source": _PUBLISHED_WINDOW, "total_lengths": {}}
+        # It may refuse or comment, so its edits are judged too, with no pairs to go by.
+        facts["disguises"] = learn_disguises([])
         return TaskState(
             facts=facts, trained=True, settings={"max_length": state.settings["max_length"]}
         )
