@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from chat_models import tiny_chat_model
 from support import demo_rows, invoke, tiny_for
 
 from nlpkit.core.registry import registry
@@ -32,6 +33,8 @@ def users_folder(tmp_path, monkeypatch):
     Path("messages.txt").write_text("伽薇芯领紅苞\n污水处理\n", "utf-8")
     news = ({"content": a, "title": b} for a, b in demo_rows("pegasus", 20))
     Path("news.jsonl").write_text("".join(json.dumps(row) + "\n" for row in news))
+    chats = ([*a, {"role": "assistant", "content": b}] for a, b in demo_rows("chat", 20))
+    Path("chat.jsonl").write_text("".join(json.dumps({"messages": row}) + "\n" for row in chats))
     Path("names.txt").write_text(
         "".join(f"{c} O\n北 B-LOC\n京 E-LOC\n\n" for c in "去在到从离"), "utf-8"
     )
@@ -48,11 +51,12 @@ def users_folder(tmp_path, monkeypatch):
     names["google-t5/t5-small"] = tiny_for(
         tmp_path / "t", "t5", texts, architectures=["T5ForConditionalGeneration"]
     )
+    names["smollm2-135m"] = names["qwen3-0.6b"] = tiny_chat_model(tmp_path / "q", max_new_tokens=9)
     names["dslim/bert-base-NER"] = tmp_path / "runs" / "names"
     recipes = {
         name: recipe
         | {"max_steps": 2}
-        | ({"max_length": 48} if registry().load("task", name).predicts_tokens() else {})
+        | ({"max_length": 128 if name == "chat" else 48} if registry().load("task", name).predicts_tokens() else {})
         for name, recipe in registry().data["tasks"].items()
     }
     monkeypatch.setattr(
