@@ -56,7 +56,11 @@ def users_folder(tmp_path, monkeypatch):
     recipes = {
         name: recipe
         | {"max_steps": 2}
-        | ({"max_length": 128 if name == "chat" else 48} if registry().load("task", name).predicts_tokens() else {})
+        | (
+            {"max_length": 128 if name == "chat" else 48}
+            if registry().load("task", name).predicts_tokens()
+            else {}
+        )
         for name, recipe in registry().data["tasks"].items()
     }
     monkeypatch.setattr(

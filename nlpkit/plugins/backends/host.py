@@ -33,7 +33,9 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
     """An empty array aligned to a cache line, as a load across two lines takes twice the time."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # NumPy's own ways are slower
+    address = ctypes.addressof(
+        ctypes.c_char.from_buffer(memory.data)
+    )  # NumPy's own ways are slower
     return np.ndarray(shape, dtype, memory, -address % 64)
 
 

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TESTS, in_new_process, log_softmax, make_backend, make_task, tiny_for
 
@@ -98,20 +98,28 @@ def test_norms_of_any_width(backend_name, seed, width, centres):
     seed=seeds,
     lengths=st.lists(st.sampled_from([1, 2, 7, 64, 65, 131]), min_size=1, max_size=3),
     width=st.sampled_from([1, 7, 32, 64, 81]),
-    masked=st.booleans(),
+    mask=st.sampled_from(["none", "causal", "any"]),
+    window=st.sampled_from([None, 0, 3, 64]),
+    pace=st.sampled_from([1, 1, 2]),
     biased=st.booleans(),
     key_heads=st.sampled_from([1, 2, 4]),
 )
-def test_attention_under_any_visibility(ops, seed, lengths, width, masked, biased, key_heads):
+@settings(max_examples=120)
+def test_attention_under_any_visibility(
+    ops, seed, lengths, width, mask, window, pace, biased, key_heads
+):
     rng, count = np.random.default_rng(seed), sum(lengths)
     tokens = Tokens.bidirectional([[0] * length for length in lengths])
-    if masked:
+    tokens = replace(
+        tokens.causal() if mask == "causal" else tokens, positions=tokens.positions * pace
+    )
+    if mask == "any":
         tokens = replace(
             tokens, levels=rng.integers(4, size=count), reaches=rng.integers(4, size=count)
         )
     qkv, bias = normal(rng, (count, (4 + 2 * key_heads) * width), (5, 4))
     heads = Heads(4, width**-0.5, *((ops.tensor(bias), lambda offsets: offsets % 5) * biased))
-    heads = replace(heads, key_count=key_heads)
+    heads = replace(heads, key_count=key_heads, window=window)
     with ops.inference():
         found = ops.numpy(ops.attention(ops.tensor(qkv), ops.plan_attention(tokens, heads), 0))
 
@@ -120,6 +128,8 @@ def test_attention_under_any_visibility(ops, seed, lengths, width, masked, biase
     scores = queries @ keys.transpose(0, 2, 1) * heads.scale
     scores += biased * bias.T[:, (tokens.positions - tokens.positions[:, None]) % 5]
     sees = (tokens.levels <= tokens.reaches[:, None]) | np.eye(count, dtype=bool)
+    if window is not None:
+        sees &= abs(tokens.positions - tokens.positions[:, None]) <= window
     scores[:, ~sees | (tokens.owners != tokens.owners[:, None])] = -np.inf
     expected = (np.exp(log_softmax(scores)) @ values).transpose(1, 0, 2).reshape(count, -1)
     np.testing.assert_allclose(found, expected, atol=10 * TOLERANCES[ops.precision])

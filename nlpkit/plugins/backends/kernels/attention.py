@@ -6,7 +6,7 @@ together, so two features of a key or two slots of a value. The query heads that
 also share a tile.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,8 @@ class Layout(NamedTuple):
     token_counts: tuple[int, int]
     """The number of queries, and of arrivals."""
     slot_count: int
+    band: tuple[int, int]
+    """How far before and after a query's column a slot may be, if the query is to see it."""
     queries: Array
     """[lanes, longest]: the query tokens, padded with -1."""
     arrivals: Array
@@ -64,7 +66,7 @@ class Layout(NamedTuple):
     lengths: Array
     """[lanes]: how many slots are read."""
     sees: Array
-    """[lanes, longest, slots] of uint8, or empty if every query sees them all."""
+    """[lanes, longest, slots] of uint8, or empty if the band alone decides."""
     bias: Array
     """[heads, offsets], or empty."""
     query_offsets: Array
@@ -145,16 +147,17 @@ def _attend(
                 _fetch(left, mine + row, queries, token, own * width, width, scale)
             # A cache comes from main memory, so this thread's next head is fetched meanwhile.
             skip = team_size() * (keeps and not first)
-            for j in range(0, length, LANES):
+            low, high = _band(layout, lane, first // group, (first + rows - 1) // group)
+            for j in range(low, high, LANES):
                 block = keys[j // LANES * depth : (j // LANES + 1) * depth]
                 sums = multiply(left, mine, rows, block, 0, per_word, (skip * keys.size, LANES))
                 for row in range(rows):
                     store(scores, (mine + row, j), LANES, sums[row])
             for row in range(rows):
                 column, own = _query(first + row, head, group)
-                _softmax(left, scores, mine + row, layout, lane, own, column)
+                _softmax(left, scores, mine + row, layout, (lane, own, column), low, high)
             for j in range(0, width, LANES):
-                read = values[: (length + per_word - 1) // per_word]
+                read = values[low // per_word : (high + per_word - 1) // per_word]
                 fetch = skip * values.size + j * len(read), LANES
                 sums = multiply(left, mine, rows, read, j, per_word, fetch)
                 for row in range(rows):
@@ -198,25 +201,36 @@ def _write_value(
 
 
 @inlined
+def _band(layout: Layout, lane: int, first: int, last: int) -> tuple[int, int]:
+    """The slots that the queries of these columns may see, from the start of a block."""
+    low = max(0, first - layout.band[0]) // LANES * LANES
+    return low, min(layout.lengths[lane], last + layout.band[1] + 1)
+
+
+@inlined
 def _softmax(
-    left: Array, scores: Array, row: int, layout: Layout, lane: int, head: int, column: int
+    left: Array, scores: Array, row: int, layout: Layout, query: Any, low: int, high: int
 ) -> None:
     """Write a query's unnormalized weights to `left`, and 1 / their sum over its first score."""
-    length, tops, sums = layout.lengths[lane], full(_HIDDEN), full(0)
+    (lane, head, column), tops, sums = query, full(_HIDDEN), full(0)
+    start, end = column - layout.band[0], min(high, column + layout.band[1] + 1)
     if len(layout.bias):
         offset = layout.query_offsets[lane, column]
-        for j in range(length):
-            scores[row, j] += layout.bias[head, np.uint64(offset + layout.key_positions[lane, j])]
-    for j in range(0, length, LANES):
-        seen = length - j - lane_numbers()
+        for j in range(low, high):
+            bias = layout.bias[head, np.uint64(offset + layout.key_positions[lane, j])]
+            scores[row, np.uint64(j)] += bias
+    for j in range(low, high, LANES):
+        seen = end - j - lane_numbers()
         if len(layout.sees):
-            seen = load(layout.sees, (lane, column, j), length - j)
+            seen = load(layout.sees, (lane, column, j), high - j)
+        elif j < start:
+            seen = if_above(start - j, lane_numbers(), 0, seen)
         own = if_above(seen, 0, load(scores, (row, j), LANES), _HIDDEN)
         store(scores, (row, j), LANES, own)
         tops = larger(tops, own)
     top = highest(tops)
-    for j in range(0, length, LANES):
+    for j in range(low, high, LANES):
         weights = exp2(load(scores, (row, j), LANES) - top)
-        store(left, (row, j), LANES, weights)
+        store(left, (row, j - low), LANES, weights)
         sums = sums + weights
     scores[row, 0] = 1 / total(sums)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from nlpkit.plugins.backends.base import FrameworkBackend
 
 _MOST_IDLE = 0.7  # the kernel skips idle lanes, so they cost only memory
+_FAR = 1 << 30
+_NO_BAND = _FAR, _FAR
 _NO_MEMORY = np.empty((0, 0), np.float32)
 _SEES_ALL = np.empty((0, 0, 0), np.uint8)
 _NOTHING = np.empty((0, 0), np.int64)
@@ -72,16 +74,17 @@ class KernelAttention(Attention):
         if cache is None:
             cells, slots = _in_order(tokens.lengths)
             lengths, key_positions = tokens.lengths, tokens.positions[cells]
-            sees = _SEES_ALL if tokens.are_bidirectional else tokens.visibility()
+            band = _band(tokens, heads.window)
+            sees = _SEES_ALL if band else tokens.visibility()
         else:
             lanes, slots, sees = cache.admit(tokens)
-            cells, key_positions = lanes.items, cache.positions
+            cells, key_positions, band = lanes.items, cache.positions, None
             # A slot has always been written before a later one is.
             seen = (sees & (cells >= 0)[:, :, None]).any(axis=1)
             lengths = (seen * np.arange(1, seen.shape[1] + 1)).max(axis=1)
-        if heads.window is not None:
+        if heads.window is not None and not band:
             near = heads.within_window(tokens.positions[cells][..., None], key_positions[:, None])
-            sees = near & (sees if sees.size else True)
+            sees = sees & near
         bias: Any = _NO_BIAS
         if heads.bias is not None and heads.bucket is not None:
             least, buckets = offset_buckets(heads.bucket, tokens.positions, key_positions)
@@ -94,7 +97,8 @@ class KernelAttention(Attention):
             np.ascontiguousarray, (cells, cells, slots, lengths, sees.view(np.uint8), *bias)
         )
         counts = len(tokens.ids), len(tokens.ids)
-        layout = Layout(*_sizes(heads), counts, key_positions.shape[1], *arrays)
+        sizes = *_sizes(heads), counts, key_positions.shape[1], band or _NO_BAND
+        layout = Layout(*sizes, *arrays)
         return _Batch(layout, cache, ("keys", "values"))
 
     def plan_cross(
@@ -110,7 +114,7 @@ class KernelAttention(Attention):
             if cache:
                 cache.memory_lengths = memory_lengths
         counts = int(lengths.sum()), int((arrivals >= 0).sum())
-        sizes = *_sizes(heads), counts, int(memory_lengths.max())
+        sizes = *_sizes(heads), counts, int(memory_lengths.max()), _NO_BAND
         arrays = queries, arrivals, slots, memory_lengths.copy(), _SEES_ALL, *_NO_BIAS
         return _Batch(Layout(*sizes, *arrays), cache, ("memory keys", "memory values"))
 
@@ -145,6 +149,14 @@ class KernelAttention(Attention):
 
 def _sizes(heads: Heads) -> tuple[int, int, float]:
     return heads.count, heads.keys, float(heads.scale)
+
+
+def _band(tokens: Tokens, window: int | None) -> tuple[int, int] | None:
+    """How far back and ahead each token sees, if that is all there is to what it sees."""
+    far = _FAR if window is None else int(window)
+    if window is not None and (np.diff(tokens.positions) != 1)[np.diff(tokens.owners) == 0].any():
+        return None
+    return (far, far) if tokens.are_bidirectional else (far, 0) if tokens.are_causal else None
 
 
 def _in_order(lengths: Array) -> tuple[Array, Array]:
