@@ -196,15 +196,10 @@ def _message(item: Any, column: Column) -> Fields:
     own = {k: v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
     if own.get("tool_calls") or own.get("function_call"):
         raise NlpkitError("a message calls a tool, which nlpkit doesn't run")
-    match own:
-        case {"role": str(role), "content": content, **rest} | {
-            "from": str(role),
-            "value": content,
-            **rest,
-        }:
-            role = _ROLES.get(role.lower(), role.lower())
-            return Fields(role=role, content=_content(content, column), **rest)
-    raise NlpkitError(
-        f"the {column.name} column takes a JSON list of messages, each with a role and a content, "
-        f"not {item!r:.60}"
-    )
+    if not is_message(own) or not isinstance(role := own.pop("role", own.pop("from", None)), str):
+        raise NlpkitError(
+            f"the {column.name} column takes a JSON list of messages, each with a role and a "
+            f"content, not {item!r:.60}"
+        )
+    content = _content(own.pop("content", own.pop("value", None)), column)
+    return Fields({"role": _ROLES.get(role.lower(), role.lower()), "content": content} | own)

@@ -271,3 +271,8 @@ def test_an_instruction_needs_a_template_and_room(folders, tmp_path):
     assert (done.exit_code, "needs a backbone with a chat template" in done.stderr) == (2, True)
     with pytest.raises(NlpkitError, match="Raise max_length"):
         nlpkit.load(folders["qwen2"], task="pegasus", instruction="x" * 600)
+
+
+def test_noise_is_random_on_a_model_that_has_no_mask(folders, tmp_path):
+    with pytest.raises(NlpkitError, match="noise_with=random"):
+        trained("ernie-gen", PAIRS, folders["qwen2"], tmp_path / "r", noise=0.2, noise_with="token")

@@ -69,6 +69,12 @@ class ErnieGen(InstructedTask):
     def special_tokens_for(cls, tokenizer: Tokenizer) -> tuple[str, ...]:
         return ("end",) if tokenizer.chat_template else cls.special_tokens
 
+    @classmethod
+    def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
+        if tokenizer.chat_template and settings.noise_with == "token":
+            raise NlpkitError("A model with a chat template takes only --set noise_with=random.")
+        return super().study(rows, tokenizer, settings)
+
     def make_layout(self) -> Layout:
         """An instruction model keeps to predicting the next token, as it was taught."""
         if self.facts.get("published") or self.tokenizer.chat_template:
