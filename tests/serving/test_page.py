@@ -325,7 +325,8 @@ def test_the_page_says_how_much_of_a_long_text_was_read(page, client):
     text = "学习" * 600
     for model, part in (("titler", "first"), ("writer", "last")):
         ask(page, model, text)
-        [read] = client.post("/predict", json=page.posted[-1]).json()["characters_read"]
+        whole = page.posted[-1] | {"stream": False}
+        [read] = client.post("/predict", json=whole).json()["characters_read"]
         expect(page.locator("#result .note")).to_contain_text(
             f"{part} {read} of the 1,200 characters."
         )

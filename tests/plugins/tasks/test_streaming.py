@@ -205,8 +205,9 @@ MIXED = [
 
 def sampling_task(tmp_path, backend, bridge=""):
     settings = {"decoder": "greedy", "min_length": 30, "max_target_length": 30}
-    base = f"{bridge}{tiny_for(tmp_path, 'gpt2', ROWS)}"
-    task = make_task("pegasus", base, backend, rows=ROWS, **settings)
+    base = tiny_for(tmp_path, "gpt2", ROWS)
+    (base / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    task = make_task("pegasus", f"{bridge}{base}", backend, rows=ROWS, **settings)
     task.decoder = Nucleus(task.decoder.settings)
     return task
 
@@ -260,3 +261,12 @@ def test_a_bridges_sources_wait_for_its_batch_to_end(tmp_path):
     assert not bridged.joins_batches
     stop = [sampled(native, 1)[0][1][4:7]]
     assert sampled(bridged, 2, stop)[0] == sampled(native, 2, stop)[0]
+
+
+def test_a_completion_leaves_out_a_character_that_its_limit_cuts(tmp_path):
+    task = sampling_task(tmp_path, make_backend("torch"))
+    task.tokenizer = TOKENIZERS["byte-level"]
+    stream = TextStream(task, ("a",), SamplingParams())
+    stream.ticket.outputs = [task.tokenizer.encode(["😀" * 8])[0][:30]]
+    stream.ticket.finished.append(stream.ticket)
+    assert (stream.read(), stream.finish_reason) == ("😀" * 7, "length")

@@ -70,7 +70,7 @@ class StopStrings:
 
 
 class TextStream:
-    """One row's output in progress."""
+    """One row's output in progress. Without `sampling`, its text is exactly `predict`'s."""
 
     def __init__(
         self,
@@ -88,8 +88,7 @@ class TextStream:
         self.finish_reason: Literal["stop", "length"] | None = None
         self._detokenizer = Detokenizer(partial(task.spell, source), task.tokenizer.is_settled)
         self._stop, self._spelled = StopStrings(stop), 0
-        # A server's request reads `finish_reason`, so its cut output is no cause for a warning.
-        self._warns = sampling is None
+        self._is_prediction = sampling is None
 
     def read(self) -> str:
         """The text that has become final since the last call."""
@@ -103,12 +102,12 @@ class TextStream:
                 self.finish_reason = "stop"
                 return text
         if self.ticket.finished:
-            task = self.task
-            whole = (
-                task.finished_text(source, limit, ids) if self._warns else task.spell(source, ids)
-            )
+            has_ended = len(ids) < limit + len(self.task.lead)
+            if self._is_prediction:
+                whole = self.task.finished_text(source, limit, ids)
+            else:  # `finish_reason` tells of a cut, and half a character is of no use.
+                whole = self.task.spell(source, ids).rstrip("" if has_ended else "\ufffd")
             text += self._stop.add(whole[self._spelled :], is_last=True)
-            has_ended = len(ids) < limit + len(task.lead)
             self.completion_tokens += has_ended  # the end token
             self.finish_reason = "stop" if has_ended or self._stop.is_met else "length"
         elif not source:
