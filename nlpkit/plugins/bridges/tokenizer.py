@@ -4,7 +4,7 @@ import copy
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +105,15 @@ class BridgedTokenizer(Tokenizer):
         kept = [i for i in ids if i < len(self) and i not in self._special_ids]
         text = str(self._theirs.decode(kept))
         return without_unlikely_spaces(text) if self._is_wordpiece else text
+
+    @cached_property
+    def _same_pipeline(self) -> PipelineTokenizer | None:
+        """Their clean-up of spaces rewrites earlier text, which the pipeline knows nothing of."""
+        cleans_up = getattr(self._theirs, "clean_up_tokenization_spaces", True)
+        return None if cleans_up else self.as_pipeline
+
+    def is_settled(self, ids: Sequence[int]) -> bool:
+        return self._same_pipeline is not None and self._same_pipeline.is_settled(ids)
 
     def spellings(self) -> list[str]:
         tokens = self._theirs.convert_ids_to_tokens(list(range(len(self))))
