@@ -258,6 +258,10 @@ class Backend(ABC):
         """`a * b`, for matrices of one shape."""
         return a * b
 
+    def recomputed(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`function(x)`, whose activations a backend may drop, and compute again for gradients."""
+        return function(x)
+
     def cache_gradient(self, encode: Callable[[Any], Tensor], batch: Any) -> Tensor:
         """`encode(batch)`, whose activations a backend may drop (GradCache; Gao et al., 2021).
 

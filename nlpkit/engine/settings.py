@@ -93,6 +93,12 @@ class TrainingSettings(Settings):
     )
     layers: PositiveInt | None = Field(None, description="Keep only the backbone's first layers")
     from_scratch: bool = Field(False, description="Use the backbone's config, with random weights")
+    lora: PositiveInt | None = Field(
+        None,
+        description="Freeze the backbone, and train LoRA adapters of this rank. "
+        "The default lr is then ten times the task's, up to 5e-4",
+    )
+    lora_alpha: PositiveFloat = Field(32, description="An adapter is scaled by lora_alpha / lora")
     tokenizer: _Name | None = Field(
         None, description="A tokenizer's name, or a model to borrow one from. Default: the task's"
     )

@@ -4,9 +4,11 @@ A page that has been read counts as the process's memory until it is released. I
 read again, even after the file has been deleted or replaced by renaming.
 """
 
+import math
 import mmap
 import os
 import weakref
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -79,13 +81,42 @@ def _owner(array: Any) -> Any:
     return array
 
 
+class LazyMatrix(ABC):
+    """Stands for an array in a checkpoint. It works out its rows, in float32, when asked."""
+
+    shape: tuple[int, ...]
+    dtype: Any = np.dtype(np.float32)
+    """A type that holds its values exactly."""
+
+    @abstractmethod
+    def __getitem__(self, rows: slice) -> Array: ...
+
+    @abstractmethod
+    def take(self, rows: Array) -> Array: ...
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(StoredWeight([self])[:], dtype)
+
+    def astype(self, dtype: Any) -> Array:
+        return np.asarray(self, dtype)
+
+    @property
+    def T(self) -> Any:
+        return np.asarray(self).T
+
+
 class StoredWeight:
     """Arrays of any type, to be stacked in float32, but not yet read."""
 
-    def __init__(self, parts: Sequence[Array]) -> None:
+    def __init__(self, parts: Sequence[Any]) -> None:
         self._parts, self._starts = parts, [0, *accumulate(map(len, parts))]
         self.shape = (self._starts[-1], *parts[0].shape[1:])
-        self.block_rows = max(1, BLOCK_BYTES * len(parts[0]) // (4 * parts[0].size))
+        self.block_rows = max(1, BLOCK_BYTES // (4 * math.prod(self.shape[1:])))
+        is_alike = all(part.dtype == parts[0].dtype for part in parts)
+        self.dtype = parts[0].dtype if is_alike else np.dtype(np.float32)
 
     def __getitem__(self, rows: slice) -> Array:
         start, stop, _ = rows.indices(self.shape[0])
@@ -109,6 +140,8 @@ class StoredWeight:
     def take(self, rows: Array) -> Array:
         """`self[:][rows]`, for `rows` of any shape."""
         table, *others = self._parts
+        if isinstance(table, LazyMatrix) and not others:
+            return table.take(rows)
         if others or not table.flags.c_contiguous:
             return np.asarray(self[:][rows])
         if isinstance(file := _owner(table), _MappedFile):
@@ -119,8 +152,8 @@ class StoredWeight:
 
 def are_equal(a: Array, b: Array) -> bool:
     """As `np.array_equal`, a block at a time."""
-    if a.shape != b.shape:
-        return False
+    if a is b or a.shape != b.shape:
+        return a is b
     left, right = StoredWeight([a]), StoredWeight([b])
     blocks = (slice(n, n + left.block_rows) for n in range(0, len(a), left.block_rows))
     return all(np.array_equal(left[rows], right[rows]) for rows in blocks)

@@ -21,6 +21,11 @@ from nlpkit.helpers.mapped import file_bytes
 from nlpkit.helpers.model_files import read_json
 
 CONFIG_FILES = ("config.json", "model_config.json", "ernie_config*.json", "bert_config*.json")
+ADAPTER_CONFIG = "adapter_config.json"
+_WEIGHT_FILES = (
+    *("model.safetensors", "pytorch_model.bin", "model_state.pdparams"),
+    *("adapter_model.safetensors", "adapter_model.bin"),
+)
 _OLD_KEYS = {
     "sent_type_vocab_size": "type_vocab_size",
     "num_classes": "num_labels",
@@ -96,8 +101,14 @@ _CORRUPT = (
 )
 
 
+def is_peft_adapter(folder: Path) -> bool:
+    """Whether the folder has an adapter, and no whole model beside it."""
+    wholes = (path for name in _WEIGHT_FILES[:3] for path in folder.glob(f"{name}*"))
+    return (folder / ADAPTER_CONFIG).exists() and not any(wholes)
+
+
 def weight_files(folder: Path) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin", "model_state.pdparams"):
+    for name in _WEIGHT_FILES:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.models.checkpoints import CONFIG_FILES, weight_files
+from nlpkit.engine.models.checkpoints import ADAPTER_CONFIG, CONFIG_FILES, weight_files
 from nlpkit.engine.models.hub import VOCABULARY_FILES
 from nlpkit.engine.models.memo import remembered
 from nlpkit.engine.models.run_folder import DESCRIPTION, RunFolder
@@ -17,7 +17,7 @@ _SUPERSEDED = (*VOCABULARY_FILES, "added_tokens.json", "special_tokens_map.json"
 _DESCRIPTIONS = (
     *(*CONFIG_FILES, "tokenizer.json", "tokenizer_config.json", *_SUPERSEDED),
     *("tokenizer.model", "spm*.model", "dict.wordseg.pickle"),
-    *("modules.json", "[0-9]_*/config.json"),
+    *("modules.json", "[0-9]_*/config.json", ADAPTER_CONFIG),
     *("sentence_*_config.json", "config_sentence_transformers.json"),
 )
 
@@ -28,8 +28,12 @@ def fingerprint(folder: Path, weights: bool = True) -> dict[str, str]:
     if (run := RunFolder(folder)).exists():
         paths += [folder / DESCRIPTION, *run.tokenizer_files()]
     found = {path: digest([path]) for path in paths}
-    found |= {path: _remembered_digest(path) for path in (weight_files(folder) if weights else ())}
-    return {path.relative_to(folder).as_posix(): found[path] for path in sorted(found)}
+    named = {path.relative_to(folder).as_posix(): found[path] for path in sorted(found)}
+    return dict(sorted((named | (weight_digests(folder) if weights else {})).items()))
+
+
+def weight_digests(folder: Path) -> dict[str, str]:
+    return {path.name: _remembered_digest(path) for path in weight_files(folder)}
 
 
 def _remembered_digest(path: Path) -> str:

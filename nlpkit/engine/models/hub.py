@@ -11,13 +11,19 @@ from huggingface_hub import constants
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.engine.files import user_path
-from nlpkit.engine.models.checkpoints import model_folders, read_model_config, weight_files
+from nlpkit.engine.models.checkpoints import (
+    ADAPTER_CONFIG,
+    is_peft_adapter,
+    model_folders,
+    read_model_config,
+    weight_files,
+)
 from nlpkit.engine.models.memo import remembered
 from nlpkit.helpers.model_files import optional_json, read_json
 
 logger = logging.getLogger(__name__)
 
-_CONFIGS = ("config.json", "model_config.json")
+_CONFIGS = ("config.json", "model_config.json", ADAPTER_CONFIG)
 VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece*.model")
 _TOKENIZER_OPTIONS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
 _TOKENIZER, _GENERATION, _MODULES = "tokenizer.json", "generation_config.json", "modules.json"
@@ -27,14 +33,23 @@ _DESCRIPTIONS = (
     *(_MODULES, "[0-9]_*/config.json", "*sentence*.json"),
 )
 # A repository may hold the same weights in several formats. The first that it has is fetched.
-_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*", "model_state*.pdparams*")
+_WEIGHTS = (
+    "model*.safetensors*",
+    "pytorch_model*.bin*",
+    "model_state*.pdparams*",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+)
 _GENERATORS = ("LMHeadModel", "ForCausalLM", "ForConditionalGeneration")
 _RUNS = "runs"
 _MIRROR = "set HF_ENDPOINT to a mirror (with HF_HUB_DISABLE_XET=1, or large files bypass it)"
 
 
-def find_model(name: str | Path, weights: bool = True) -> Path:
-    """The model's folder, downloaded if need be. With `weights=False`, they aren't downloaded."""
+def find_model(name: str | Path, weights: bool = True, revision: str | None = None) -> Path:
+    """The model's folder, downloaded if need be. With `weights=False`, they aren't downloaded.
+
+    A `revision` is one of the Hub's commits, branches or tags.
+    """
     path = user_path(name)
     if path.is_dir():
         return path
@@ -46,8 +61,10 @@ def find_model(name: str | Path, weights: bool = True) -> Path:
     repository = registry().data["backbones"].get(name, name)
     # Importing huggingface_hub's cache functions slows every start, so their answer is remembered
     # until something changes in the part of the cache around the snapshot.
-    key = f"{_DESCRIPTIONS} of {repository} in {Path(constants.HF_HUB_CACHE).resolve()}"
-    found = remembered(key, lambda: _snapshot(repository), lambda s: Path(s).parents[1].rglob("*"))
+    key = f"{_DESCRIPTIONS} of {repository}@{revision} in {Path(constants.HF_HUB_CACHE).resolve()}"
+    found = remembered(
+        key, lambda: _snapshot(repository, revision), lambda s: Path(s).parents[1].rglob("*")
+    )
     folder = Path(found)
     if weights and not _has_weights(folder):
         logger.info("Fetching the weights of %s.", repository)
@@ -57,12 +74,12 @@ def find_model(name: str | Path, weights: bool = True) -> Path:
     return folder
 
 
-def _snapshot(repository: str) -> str:
+def _snapshot(repository: str, revision: str | None) -> str:
     """The path of a snapshot that has every file that nlpkit reads, except perhaps the weights."""
-    folder = _cached(repository)
+    folder = _cached(repository, revision)
     if not folder or _unknown_files(repository, folder):
         logger.info("Fetching %s from the Hugging Face Hub.", repository)
-        folder = _download(repository, _DESCRIPTIONS)
+        folder = _download(repository, _DESCRIPTIONS, revision)
     return str(folder.absolute())
 
 
@@ -75,13 +92,13 @@ def _suggestion(name: str) -> str:
     return f"Did you mean {meant[close[0]]}?" if close and name not in short.values() else ""
 
 
-def _cached(repository: str) -> Path | None:
+def _cached(repository: str, revision: str | None = None) -> Path | None:
     """The repository's snapshot, if any program has fetched its config."""
     from huggingface_hub import try_to_load_from_cache
     from huggingface_hub.errors import HFValidationError
 
     try:
-        found = [try_to_load_from_cache(repository, name) for name in _CONFIGS]
+        found = [try_to_load_from_cache(repository, name, revision=revision) for name in _CONFIGS]
     except HFValidationError:
         return None
     return next((Path(path).parent for path in found if isinstance(path, str)), None)
@@ -113,6 +130,8 @@ def _unknown_files(repository: str, folder: Path) -> list[str]:
 
     if listing := _listing(repository, folder.name):
         return _missing(folder, listing, _DESCRIPTIONS)
+    if is_peft_adapter(folder):  # What it lacks comes from its base.
+        return []
     architectures = read_model_config(folder).get("architectures") or []
     generates = any(name.endswith(_GENERATORS) for name in architectures)
     needed = [_GENERATION if generates else _MODULES, _TOKENIZER, *_TOKENIZER_OPTIONS]
@@ -128,7 +147,11 @@ def _unknown_files(repository: str, folder: Path) -> list[str]:
         needed += ["merges.txt"] if "vocab.json" in held else []
     elif "added_tokens_decoder" in optional_json(folder / _TOKENIZER_OPTIONS[0]):
         needed = [name for name in needed if name not in _TOKENIZER_OPTIONS[1:]]  # superseded
-    return [name for name in needed if try_to_load_from_cache(repository, name) is None]
+    return [
+        name
+        for name in needed
+        if try_to_load_from_cache(repository, name, revision=folder.name) is None
+    ]
 
 
 def _has_weights(folder: Path) -> bool:

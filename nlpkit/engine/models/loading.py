@@ -37,7 +37,7 @@ def load_task(
 ) -> tuple[Task, Choices, StoredModel]:
     """Load the trained task of a run folder or a published model, with its settings and files."""
     given = {key: value for key, value in settings.items() if value is not None}
-    stored, machine = StoredModel(model), pick(MachineSettings, given)
+    stored, machine = StoredModel(model, base=given.pop("base", None)), pick(MachineSettings, given)
     if stored.run and task not in (None, stored.run["task"]):
         raise NlpkitError(
             f"{model} was trained for {stored.run['task']}, not {task}. Leave out --task."
@@ -146,6 +146,8 @@ def prepare_task(
         lm_head=kind.predicts_tokens(),
         tasks=kind.task_ids,
         random_seed=recipe.seed if recipe.from_scratch else None,
+        lora=recipe.lora,
+        lora_alpha=recipe.lora_alpha,
     )
     with reading(*checkpoint.weights.values()):
         backbone = stored.backbone_class(checkpoint, backend, changes)

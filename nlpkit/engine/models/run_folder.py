@@ -17,7 +17,8 @@ from nlpkit.engine.files import scratch_folder, user_path, write_json, writing
 from nlpkit.engine.models.checkpoints import read_checkpoint, write_checkpoint
 from nlpkit.helpers.model_files import read_json
 
-FORMAT = 1
+FORMAT, ADAPTER_FORMAT = 1, 2
+"""The second holds only what LoRA has trained, and names its base."""
 DESCRIPTION = "run.json"
 LOG, METRICS, REPORT = "log.jsonl", "metrics.json", "report.html"
 UNFINISHED = "unfinished.json"
@@ -46,7 +47,8 @@ class RunFolder:
         with writing(self.path), scratch_folder(self.path, STAGING) as staged:
             files = _save_tokenizer(task, staged)
             write_checkpoint(Checkpoint(backbone.config, backbone.weights | head), staged)
-            described = {"format": FORMAT, **description, "facts": state.facts, "files": files}
+            version = ADAPTER_FORMAT if "base" in description else FORMAT
+            described = {"format": version, **description, "facts": state.facts, "files": files}
             write_json(staged / DESCRIPTION, described)
             self.replace_with(staged)
 
@@ -86,13 +88,17 @@ class RunFolder:
         described = read_json(self.path / DESCRIPTION)
         if not isinstance(described, dict) or "format" not in described:
             raise NlpkitError(f"{self.path / DESCRIPTION} doesn't describe an nlpkit run.")
-        if described["format"] != FORMAT:
+        if described["format"] not in (FORMAT, ADAPTER_FORMAT):
             raise NlpkitError(
                 f"{self.path} has format {described['format']}, and this nlpkit reads "
-                f"format {FORMAT}. Upgrade nlpkit."
+                f"formats {FORMAT} and {ADAPTER_FORMAT}. Upgrade nlpkit."
             )
-        if missing := {"task", "settings", "facts"} - described.keys():
+        needed = {"task", "settings", "facts", *["base"] * (described["format"] == ADAPTER_FORMAT)}
+        if missing := needed - described.keys():
             raise NlpkitError(f"{self.path / DESCRIPTION} lacks {', '.join(sorted(missing))}.")
+        settings = described["settings"] = with_current_decoder(described["settings"])
+        if "fingerprints" not in described and settings.get("predict_batch_size") == 64:
+            settings["predict_batch_size"] = None  # Version 0.1.0 wrote its default.
         return described
 
     def read(self) -> tuple[Checkpoint, TaskState]:
@@ -103,6 +109,13 @@ class RunFolder:
             if name.startswith(HEAD)
         }
         return checkpoint, TaskState(head, described["facts"], True, described["settings"])
+
+
+def with_current_decoder(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 0.1.0 had a decoder that was greedy search with another schedule."""
+    if settings.get("decoder") != "lookahead":
+        return settings
+    return {k: v for k, v in settings.items() if k != "lookahead"} | {"decoder": "greedy"}
 
 
 def _files(folder: Path) -> list[Path]:

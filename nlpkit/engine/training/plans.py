@@ -26,6 +26,7 @@ from nlpkit.engine.settings import (
 logger = logging.getLogger(__name__)
 
 _DOCUMENTS_AT_ONCE = 64
+_LORA_LR_FACTOR, _MOST_LORA_LR = 10, 5e-4
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,11 @@ def separate_data(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
 def resolve_settings(
     task: str, given: Mapping[str, Any], *variants: str
 ) -> tuple[Choices, TrainingSettings, MachineSettings]:
-    values = registry().task_defaults(task, *variants) | dict(given)
+    defaults = registry().task_defaults(task, *variants)
+    if (defaults | dict(given)).get("lora"):
+        lr = defaults.get("lr", TrainingSettings().lr)
+        defaults["lr"] = max(lr, min(_LORA_LR_FACTOR * lr, _MOST_LORA_LR))
+    values = defaults | dict(given)
     return choose(task, values), pick(TrainingSettings, values), pick(MachineSettings, values)
 
 
@@ -76,6 +81,13 @@ def make_plan(task: str, arguments: Mapping[str, Any]) -> Plan:
     splits = read_splits(choices.task, **data, skip_bad=recipe.skip_bad_rows)
     stored = StoredModel(recipe.backbone)
     stored.require_ability(task)
+    if recipe.lora and recipe.from_scratch:
+        raise NlpkitError("lora adapts trained weights, so it can't go with from_scratch.")
+    if recipe.lora and not stored.backbone_class.trains_adapters:
+        raise NlpkitError(
+            f"lora needs one of nlpkit's own architectures, and {stored.name} runs as "
+            f"'{stored.backbone_name}'. `nlpkit list backbones` has them."
+        )
 
     choices, recipe, machine = resolve_settings(task, given, stored.family, *demo)
     rows, out = training_rows(choices, splits), arguments.get("out")

@@ -15,7 +15,7 @@ from nlpkit.core.errors import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.engine.data.splits import row_texts
 from nlpkit.engine.models.fingerprints import differing_files, fingerprint
-from nlpkit.engine.models.run_folder import RunFolder
+from nlpkit.engine.models.run_folder import RunFolder, with_current_decoder
 from nlpkit.engine.models.vocabulary import WRITING, tokenizer_model, unknown_characters
 from nlpkit.engine.settings import flatten
 from nlpkit.engine.training.plans import Plan
@@ -118,6 +118,7 @@ def _is_setting(key: str) -> bool:
 
 def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
     """Version 0.1.0 recorded only the values, and knew a model by its name."""
+    record = with_current_decoder(record)
     if "defaults" in record:
         return record
     return _IMPLIED_BY_0_1 | record | {"defaults": list(_IMPLIED_BY_0_1), "fingerprints": {}}

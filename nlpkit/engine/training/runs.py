@@ -19,6 +19,7 @@ from nlpkit.engine.evaluation.results import Evaluation
 from nlpkit.engine.files import user_path
 from nlpkit.engine.inference.model import Model
 from nlpkit.engine.models import loading
+from nlpkit.engine.models.adapters import with_adapter
 from nlpkit.engine.models.vocabulary import Vocabulary
 from nlpkit.engine.settings import MachineSettings, TrainingSettings, choose, flatten, pick
 from nlpkit.engine.training.checking import findings
@@ -142,8 +143,12 @@ def _run(plan: Plan, overwrite: bool, on_step: Callable[[Progress], None] | None
             assert best is not None
             if splits.test and state.best_step != state.step:
                 # Other processes may be on machines that don't have the run folder.
-                kept = backend.exchange(workspace and workspace.read())[0]
-                task = loading.trained_task(stored, choices, backend, task.tokenizer, *kept)
+                weights, head = backend.exchange(workspace and workspace.read())[0]
+                if recipe.lora:
+                    weights = with_adapter(
+                        stored.read(type(task))[0], weights, stored.backbone_class
+                    )
+                task = loading.trained_task(stored, choices, backend, task.tokenizer, weights, head)
                 model = Model(task, choices, model.name, model.folder)
             result = RunResult(
                 path=path,
@@ -181,7 +186,7 @@ def _describe(plan: Plan, model: Model, words: Vocabulary, identity: Identity) -
         "added_tokens": words.added,
         "fingerprints": identity.fingerprints,
         "plugins": {f"{kind} {name}": registry().entry(kind, name).plugin for kind, name in used},
-    }
+    } | ({"base": plan.stored.as_base()} if plan.recipe.lora else {})
 
 
 def _earlier_choices(

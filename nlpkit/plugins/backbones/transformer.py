@@ -22,7 +22,15 @@ from nlpkit.core.settings import describe
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.helpers.mapped import StoredWeight, are_equal
 from nlpkit.plugins.backbones.heads import head_names
-from nlpkit.plugins.backbones.weights import Renames, Tensors, WeightTable, as_array, renamed
+from nlpkit.plugins.backbones.lora import AdaptedTensors
+from nlpkit.plugins.backbones.weights import (
+    VOCABULARY,
+    Renames,
+    Tensors,
+    WeightTable,
+    as_array,
+    renamed,
+)
 from nlpkit.plugins.backends.base import FrameworkBackend
 from nlpkit.plugins.backends.gpu.attention import PackedStack
 from nlpkit.plugins.backends.gpu.passes import DevicePasses
@@ -37,7 +45,6 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-_VOCABULARY = {"words.weight", "decoder.words.weight", "head.output.weight", "head.output.bias"}
 _OLD_NAMES = ((r"\.beta$", ".bias"), (r"\.gamma$", ".weight"))
 _LAYER = re.compile(r"(?:(\w+)\.)?\d+\.qkv\.weight")
 
@@ -126,6 +133,7 @@ class Transformer(Backbone):
     assumed: ClassVar[dict[str, Any]] = {}
     """Keys of a published config that would change the results, and the one value that is run."""
     constant_weights: frozenset[str] = frozenset()
+    trains_adapters = True
 
     config: Any
     design: Design
@@ -145,15 +153,13 @@ class Transformer(Backbone):
         self.width, self.dropout = design.width, design.dropout
         self.max_positions, self.segment_count = design.max_positions, design.segment_count
 
-        stored = {
-            renamed(re.sub(f"^({self.prefix})\\.", "", name), _OLD_NAMES): value
-            for name, value in checkpoint.weights.items()
-        }
+        self._stored_names = {self.bare_name(name): name for name in checkpoint.weights}
+        stored = {bare: checkpoint.weights[name] for bare, name in self._stored_names.items()}
         find = partial(self._find, stored)
         self.table = self.weight_table(find, changes)
         self._layers = Counter(m[1] or "" for m in map(_LAYER.fullmatch, self.table) if m)
         rng = np.random.default_rng(changes.random_seed or 0)
-        transposed = checkpoint.transposed or self.stores_transposed
+        self._transposed = transposed = checkpoint.transposed or self.stores_transposed
         optional = (self._new_head(find, rng) | self.optional_weights(find, rng)).items()
         weights: dict[str, Array | StoredWeight]
         weights = {k: v for k, v in optional if not self.table[k].is_stored(find, transposed)}
@@ -163,9 +169,13 @@ class Transformer(Backbone):
         else:
             weights |= {ours: weight.fresh(ours, rng) for ours, weight in needed.items()}
         if changes.origins is not None:
-            self._move_vocabulary(weights, changes.origins)
+            self._move_vocabulary(weights, changes.origins, bool(changes.lora))
         self.vocabulary_size = self.config.vocab_size
-        self.weights = Tensors(backend)
+        self.weights = (
+            AdaptedTensors(backend, self.table, changes, self.family == "encoder")
+            if changes.lora
+            else Tensors(backend)
+        )
         for name in self.table:
             trains = changes.trains and name not in self.constant_weights
             self.weights.add(name, weights.pop(name), trains)
@@ -176,7 +186,13 @@ class Transformer(Backbone):
 
     @cached_property
     def parameters(self) -> dict[str, Tensor]:  # type: ignore[override]
+        if isinstance(self.weights, AdaptedTensors):
+            return {name: self.weights[name] for name in self.weights.trained}
         return {k: self.weights[k] for k in self.table if k not in self.constant_weights}
+
+    @classmethod
+    def bare_name(cls, name: str) -> str:
+        return renamed(re.sub(f"^({cls.prefix})\\.", "", name), _OLD_NAMES)
 
     @classmethod
     def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -231,7 +247,7 @@ class Transformer(Backbone):
             setattr(config, key, changes.dropout)
         return config
 
-    def _find(self, stored: Weights, name: str) -> Array | None:
+    def _find(self, stored: dict[str, Any], name: str) -> Any:
         spellings = (renamed(name, renames) for renames in ((), *self.other_names))
         return next((stored[spelling] for spelling in spellings if spelling in stored), None)
 
@@ -240,9 +256,13 @@ class Transformer(Backbone):
         own, shared = find(name), find(words)
         return own is not None and (shared is None or not are_equal(own, shared))
 
-    def _move_vocabulary(self, weights: dict[str, Any], origins: Sequence[Sequence[int]]) -> None:
-        for name in weights.keys() & _VOCABULARY:
-            weights[name] = carry_over(as_array(weights[name]), origins)
+    def _move_vocabulary(
+        self, weights: dict[str, Any], origins: Sequence[Sequence[int]], is_frozen: bool
+    ) -> None:
+        for name in weights.keys() & VOCABULARY:
+            is_table = isinstance(weights[name], StoredWeight) and len(weights[name].shape) == 2
+            if not (is_frozen and is_table):  # which `AdaptedTensors` moves
+                weights[name] = carry_over(as_array(weights[name]), origins)
         self.config.vocab_size = len(origins)
         for key in self.config.token_ids:
             old = [getattr(self.config, key, None)]
@@ -250,7 +270,12 @@ class Transformer(Backbone):
             setattr(self.config, key, new)
 
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._stored_config(), self._stored_weights(False))
+        if not isinstance(self.weights, AdaptedTensors):
+            return Checkpoint(self._stored_config(), self._stored_weights(False))
+        trained = self.weights.adapter(
+            lambda name: self._find(self._stored_names, name) or name, self._transposed
+        )
+        return Checkpoint(self._stored_config(), trained)
 
     def _stored_config(self) -> dict[str, Any]:
         """transformers loads weights in the type that a config names, and ours are float32."""
@@ -258,7 +283,7 @@ class Transformer(Backbone):
         return config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"}, "float32")
 
     def _stored_weights(self, transposed: bool) -> Weights:
-        weights = {name: self.backend.numpy(self.weights[name]) for name in self.table}
+        weights = {name: self.weights.array(name) for name in self.table}
         return self.table.write(weights, transposed or self.stores_transposed)
 
     def exported_as(self, head: str, peer: str) -> tuple[str, dict[str, Any]]:
@@ -272,7 +297,10 @@ class Transformer(Backbone):
     def export(self, head: str, peer: str, task_weights: Weights | None = None) -> Checkpoint:
         body, changed = self.exported_as(head, peer)
         to_paddlenlp = peer == "paddlenlp"
-        stored = self.exported_weights(head, to_paddlenlp)
+        if peer == "peft":  # An adapter needs only their names.
+            stored = {name: np.empty(0) for weight in self.table.values() for name in weight.names}
+        else:
+            stored = self.exported_weights(head, to_paddlenlp)
         for name, value in (task_weights or {}).items():
             layer, part = name.split(".")
             theirs = head_names(self.config.model_type, head)[layer]
@@ -322,7 +350,8 @@ class Transformer(Backbone):
 
         assert self._device_passes
         stacks = [(tokens, self._kinds_of_heads(side)[-1]) for side, tokens in sides.items()]
-        return self._device_passes.run(stacks, wanted, compute, [self.weights, self.parameters])
+        holders = [self.weights.data, vars(self).get("parameters", {})]
+        return self._device_passes.run(stacks, wanted, compute, holders)
 
     def extend(self, tokens: Tokens, cache: Cache, wanted: Array | None = None) -> Tensor:
         """A step's tokens are too few for leaving some out of the last layer to save time."""

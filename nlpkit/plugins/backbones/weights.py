@@ -4,6 +4,7 @@ import re
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from nlpkit.helpers.mapped import StoredWeight
 from nlpkit.plugins.backends.base import FrameworkBackend
 
 Renames = Sequence[tuple[str, str]]
+VOCABULARY = {"words.weight", "decoder.words.weight", "head.output.weight", "head.output.bias"}
+"""The weights that have a row for each token."""
 
 
 @dataclass(frozen=True)
@@ -116,17 +119,21 @@ def as_array(weight: Array | StoredWeight) -> Array:
 class Tensors(UserDict[str, Tensor]):
     """A backbone's weights, by our names.
 
-    The CPU kernels keep a matrix in a form of their own, and a lookup needs few of its rows. So on
-    a CPU a matrix that isn't trained stays in its file, until something asks for it as a tensor.
+    A matrix that isn't trained stays in its file until it is used, and is then read a block at a
+    time: into the CPU kernels' own form, or into a tensor of the narrowest type that will do. On a
+    CPU, a lookup reads only its rows. Asking for a weight by name gives it in float32.
     """
 
     def __init__(self, backend: Backend) -> None:
         super().__init__()
         self._backend = backend
-        self._packs = backend.packs_weights if isinstance(backend, FrameworkBackend) else None
+        self._framework = backend if isinstance(backend, FrameworkBackend) else None
+        self._frozen: dict[tuple[StoredWeight, Any], Tensor] = {}
+        self._widens = False
+        """Whether to keep bf16 even for float32 products, which must then widen it each time."""
 
     def add(self, name: str, weight: Array | StoredWeight, trains: bool) -> None:
-        can_stay = self._packs and self._backend.device == "cpu" and len(weight.shape) == 2
+        can_stay = self._framework and len(weight.shape) == 2
         if isinstance(weight, StoredWeight) and can_stay and not trains:
             self.data[name] = weight
         else:
@@ -143,15 +150,42 @@ class Tensors(UserDict[str, Tensor]):
             self.data |= {tied: tensor for tied, own in self.data.items() if own is weight}
         return self.data[name]
 
+    def array(self, name: str) -> Array:
+        weight = self.data[name]
+        return weight.read() if isinstance(weight, StoredWeight) else self._backend.numpy(weight)
+
     def for_linear(self, name: str) -> Tensor:
         """What `Backend.linear` takes as this weight."""
-        return self.data[name] if self._packs and self._packs() else self[name]
+        weight, ops = self.data[name], self._framework
+        if not (ops and isinstance(weight, StoredWeight)):
+            return weight
+        if ops.packs_weights():
+            self._frozen.clear()  # A training run needn't hold both forms while it evaluates.
+            return weight
+        is_widened = self._widens and ops.dtype == ops.framework.float32
+        return self._frozen_as(weight, self._exact_type(weight) if is_widened else ops.dtype)
 
     def lookup(self, name: str, rows: Array | Tensor) -> Tensor:
-        table, ops = self.for_linear(name), self._backend
-        if isinstance(table, StoredWeight) and table.shape[0] > table.block_rows:
+        table, ops = self.data[name], self._backend
+        if not isinstance(table, StoredWeight):
+            return ops.take(table, rows)
+        if ops.device == "cpu" and table.shape[0] <= table.block_rows:
+            return ops.take(self[name], rows)
+        if ops.device == "cpu":
             return ops.tensor(table.take(rows if isinstance(rows, np.ndarray) else ops.numpy(rows)))
-        return ops.take(self[name], rows)
+        # A tied output layer shares the table, if the two types agree.
+        return ops.float32(ops.take(self._frozen_as(table, self._exact_type(table)), rows))
+
+    def _exact_type(self, weight: StoredWeight) -> Any:
+        assert self._framework
+        types = self._framework.framework
+        return types.bfloat16 if weight.dtype.name == "bfloat16" else types.float32
+
+    def _frozen_as(self, weight: StoredWeight, dtype: Any) -> Tensor:
+        assert self._framework
+        if (weight, dtype) not in self._frozen:
+            self._frozen[weight, dtype] = self._framework.frozen(weight, dtype)
+        return self._frozen[weight, dtype]
 
 
 def refuse_mismatch(faults: Sequence[str]) -> None:

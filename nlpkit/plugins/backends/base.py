@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -16,6 +16,7 @@ from nlpkit.core.backend import Backend, Cache, HeadNorms, Heads, Optimizer, Rot
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.settings import Settings
 from nlpkit.core.tokens import Array, Tokens
+from nlpkit.helpers.mapped import StoredWeight
 from nlpkit.plugins.backends.arrays import DeviceArrays, HostArrays
 from nlpkit.plugins.backends.attention import Attention, Plan
 from nlpkit.plugins.backends.cache import LaneCache
@@ -51,6 +52,19 @@ class FrameworkSettings(Settings):
     )
 
 
+class Adapted(NamedTuple):
+    """A weight for `linear`: a frozen one plus `scale * up @ down`.
+
+    With `columns` in place of `up`, the rows of `down` are added to those outputs' own.
+    """
+
+    frozen: Tensor
+    down: Tensor
+    up: Tensor = None
+    scale: float = 1.0
+    columns: Tensor = None
+
+
 class FrameworkBackend(Backend):
     """A backend that holds an attention strategy and, on an x86 CPU, nlpkit's kernels.
 
@@ -71,7 +85,7 @@ class FrameworkBackend(Backend):
         self.precision = precision if precision != "auto" else self._fastest_precision()
         self.training_precision = self.precision
         names = {"fp32": "float32", "int8": "float32", "bf16": "bfloat16", "fp16": "float16"}
-        self._dtype = getattr(self.framework, names[self.precision])
+        self.dtype = getattr(self.framework, names[self.precision])
         """What the framework's own operations compute in."""
         functional = self.framework.nn.functional
         self._activations: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -81,6 +95,8 @@ class FrameworkBackend(Backend):
         }
         self._rng: np.random.Generator | None = None
         """The source of dropout. It is None outside training."""
+        self._is_recomputable = False
+        """Whether this is within `recomputed`."""
         self._dropout_pools: dict[tuple[float, Any], Tensor] = {}
         self._prepared: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self.weights_version = 0
@@ -178,7 +194,7 @@ class FrameworkBackend(Backend):
 
     @cached_property
     def mixed(self) -> MixedPrecision:
-        return MixedPrecision(self, self._dtype)
+        return MixedPrecision(self, self.dtype)
 
     def host_empty(self, rows: int, columns: int) -> Tensor:
         return self.framework.empty([rows, columns], dtype=self.framework.float32)
@@ -253,7 +269,50 @@ class FrameworkBackend(Backend):
         return self.cast(x, self.framework.float32)
 
     def lower(self, x: Tensor) -> Tensor:
-        return self.cast(x, self.framework.float32 if self._active_kernels() else self._dtype)
+        return self.cast(x, self.framework.float32 if self._active_kernels() else self.dtype)
+
+    def frozen(self, weight: StoredWeight, dtype: Any) -> Tensor:
+        """Read a weight into a tensor, without ever holding all of it in float32."""
+        whole, step = (
+            self.tensor(np.zeros(1, np.float32)).new_empty(weight.shape, dtype=dtype),
+            weight.block_rows,
+        )
+        for start in range(0, weight.shape[0], step):
+            rows = slice(start, min(start + step, weight.shape[0]))
+            self.copy_all([whole[rows]], [self.tensor(weight[rows])])
+        return whole
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+    ) -> Tensor:
+        if kernels := self._active_kernels():
+            return kernels.linear(x, weight, bias, activation)
+        x = self.cast(x, self.dtype)
+        bias = None if bias is None else self.mixed.lowered(bias)
+        if not isinstance(weight, Adapted):
+            return self._activations[activation](self._linear(x, self._operand(weight), bias))
+        y = self._linear(x, self._operand(weight.frozen), bias)
+        narrow = self._linear(x, self._operand(weight.down), None)
+        if weight.up is None:
+            y = self._add_columns(y, weight.columns, narrow)
+        else:
+            y = self._add_product(y, narrow, self._operand(weight.up), weight.scale)
+        return self._activations[activation](y)
+
+    def _operand(self, weight: Tensor) -> Tensor:
+        return weight if self.dtype == self.framework.float32 else self.mixed.lowered(weight)
+
+    @abstractmethod
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """With float32 states the weight may be a frozen one in bf16, which is kept only so."""
+
+    @abstractmethod
+    def _add_product(self, y: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:
+        """`y + scale * x @ weight.T`, perhaps in place."""
+
+    @abstractmethod
+    def _add_columns(self, y: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+        """`y[:, columns] += values`, perhaps in place."""
 
     def prepared(self, form: str, prepare: Callable[..., Any], *parts: Any) -> Any:
         """`prepare(*parts)`, kept until the optimizer's next step changes the weights.
@@ -355,14 +414,23 @@ class FrameworkBackend(Backend):
         if self._rng is None or not self.settings.recompute:
             return super().layers(layers, x, *plans)
 
-        def seeded(layer: Callable[..., Tensor], seed: Any, x: Tensor) -> Tensor:
-            # Both passes must drop the same units. On a GPU, the framework sees to that.
-            with self._dropout_from(seed, reseeds_gpu=False):
-                return layer(x, *plans)
-
         for layer in layers:
-            x = self._checkpoint(partial(seeded, layer, self.draw_seed()), x)
+            x = self.recomputed(partial(_with_plans, layer, plans), x)
         return x
+
+    def recomputed(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if (seed := self.draw_seed()) is None:
+            return function(x)
+
+        def seeded(x: Tensor) -> Tensor:
+            outer, self._is_recomputable = self._is_recomputable, True
+            try:  # Both passes must drop the same units. On a GPU, the framework sees to that.
+                with self._dropout_from(seed, reseeds_gpu=False):
+                    return function(x)
+            finally:
+                self._is_recomputable = outer
+
+        return self._checkpoint(seeded, x)
 
     def cache(self, rows: int) -> Cache:
         return self._active_attention(True).cache(rows)
@@ -452,6 +520,10 @@ class FrameworkBackend(Backend):
             return kernels.top_k(x, k)
         values, columns = x.topk(k)
         return self.numpy(values), self.numpy(columns)
+
+
+def _with_plans(layer: Callable[..., Tensor], plans: Sequence[Any], x: Tensor) -> Tensor:
+    return layer(x, *plans)
 
 
 @contextmanager

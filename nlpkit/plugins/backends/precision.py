@@ -68,7 +68,8 @@ class MixedPrecision:
         can't include.
         """
         before = [dict(holder) for holder in holders]
-        trained = {id(w): w for holder in holders for w in holder.values() if w.requires_grad}
+        weights = (w for holder in holders for w in holder.values())
+        trained = {id(w): w for w in weights if getattr(w, "requires_grad", False)}
         leaves = {key: self._ops.leaf(weight) for key, weight in trained.items()}
         self._stood_for = {id(leaf): trained[key] for key, leaf in leaves.items()}
         self._stand_ins = [(trained[key], leaf) for key, leaf in leaves.items()]

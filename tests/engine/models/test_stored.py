@@ -56,6 +56,18 @@ def test_an_unfinished_run_ends_as_it_would_have(name, stored, backend_name):
     expect_alike(outputs, expected["outputs"], "outputs are the same", tolerance=2e-3)
 
 
+def test_a_run_with_the_lookahead_decoder_opens_with_greedy(stored):
+    path, expected = Path("unilm-sms/run.json"), EXPECTED["runs"]["unilm-sms"]
+    described = json.loads(path.read_bytes())
+    described["settings"] |= {"decoder": "lookahead", "lookahead": 7}
+    path.write_text(json.dumps(described))
+    model = nlpkit.load("unilm-sms", precision="fp32")
+    assert (model.choices.model.decoder, model.choices.model.predict_batch_size) == ("greedy", None)
+    expect_alike(
+        predictions(model, expected["inputs"]), expected["outputs"], "outputs are the same"
+    )
+
+
 def test_an_index_gives_its_hits_and_takes_more_rows(stored, backend_name):
     index, expected = (
         nlpkit.Index("index", backend=backend_name, precision="fp32"),

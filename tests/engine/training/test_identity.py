@@ -135,3 +135,15 @@ def test_a_run_of_0_1_resumes_on_labels_that_are_now_a_question(
         nlpkit.run(task, rows, dev, on_step=stop, tokenizer="pretrained", **then, **settings)
     edit_record(tmp_path, ["defaults", "fingerprints", *then], tokenizer=None)
     assert nlpkit.run(task, rows, dev, **now, **settings).resumed_from == 2
+
+
+def test_a_run_with_the_lookahead_decoder_resumes_with_greedy(tiny_bert, copy_rows, tmp_path):
+    def stop(progress):
+        if progress.step == 2:
+            raise KeyboardInterrupt
+
+    settings = {"backbone": tiny_bert, "max_steps": 3, "out": tmp_path / "run", "decoder": "greedy"}
+    with pytest.raises(KeyboardInterrupt):
+        nlpkit.run("pegasus", copy_rows[:40], on_step=stop, tokenizer="lossless", **settings)
+    edit_record(tmp_path, ["defaults", "fingerprints"], decoder="lookahead", lookahead=7)
+    assert nlpkit.run("pegasus", copy_rows[:40], tokenizer="lossless", **settings).resumed_from == 2

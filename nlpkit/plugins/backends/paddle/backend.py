@@ -55,7 +55,7 @@ class PaddleBackend(FrameworkBackend):
         super().__init__(device, precision, settings)
         if self.device == "cpu" and self.precision in ("bf16", "fp16"):
             # Paddle has only fp32 on a CPU, so bf16 is for the kernels, which only predict.
-            self.training_precision, self._dtype = "fp32", paddle.float32
+            self.training_precision, self.dtype = "fp32", paddle.float32
             if precision == "fp16" or not self._wants_kernels or "avx512_bf16" not in cpu_flags():
                 if precision != "auto":
                     raise NlpkitError(
@@ -115,7 +115,7 @@ class PaddleBackend(FrameworkBackend):
         return is_built and 8 <= paddle.device.cuda.get_device_capability()[0] <= 12
 
     def has_flash_attention(self, head_width: int) -> bool:
-        fits = self._dtype != paddle.float32 and head_width % 8 == 0 and head_width <= 128
+        fits = self.dtype != paddle.float32 and head_width % 8 == 0 and head_width <= 128
         return fits and not self._may_record_dropout and self._gpu_has_flash
 
     def flash_attention(
@@ -258,20 +258,21 @@ class PaddleBackend(FrameworkBackend):
             return paddle.scatter_nd_add(table, self._indices(rows[:, None]), values)
         return paddle.scatter_(table, self._indices(rows), values)
 
-    def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
-    ) -> Tensor:
-        if kernels := self._active_kernels():
-            return kernels.linear(x, weight, bias, activation)
-        activate = self._activations[activation]
-        if bias is not None and self._trains_on_cpu:
-            return activate(cpu.Linear.apply(x, weight, bias))
-        y = self.matmul(x, self.mixed.lowered(weight), transpose_b=True)
-        if bias is not None:
-            # On a CPU, Paddle adds like shapes far faster than it broadcasts.
-            bias = self.mixed.lowered(bias)
-            y = y + (bias.expand(y.shape) if self.device == "cpu" else bias)
-        return activate(y)
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        widens = weight.dtype != x.dtype and self.is_training and not self._is_recomputable
+        if widens or (bias is not None and self._trains_on_cpu):
+            return cpu.Linear.apply(x, weight, *[bias] * (bias is not None))
+        y = paddle.matmul(x, self.cast(weight, x.dtype), transpose_y=True)
+        if bias is None:
+            return y
+        # On a CPU, Paddle adds like shapes far faster than it broadcasts.
+        return y + (bias.expand(y.shape) if self.device == "cpu" else bias)
+
+    def _add_product(self, y: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:
+        return y + paddle.matmul(x * scale, weight, transpose_y=True)
+
+    def _add_columns(self, y: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+        return paddle.index_add(y, columns, 1, values)
 
     def add_linear(
         self, residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, dropout: float
@@ -284,7 +285,7 @@ class PaddleBackend(FrameworkBackend):
     @property
     def _trains_on_cpu(self) -> bool:
         # Recomputing through a PyLayer crashes Paddle.
-        return self.device == "cpu" and self._rng is not None and not self.settings.recompute
+        return self.device == "cpu" and self.is_training and not self._is_recomputable
 
     def matmul(self, a: Tensor, b: Tensor, transpose_b: bool = False) -> Tensor:
         return paddle.matmul(self.lower(a), self.lower(b), transpose_y=transpose_b)

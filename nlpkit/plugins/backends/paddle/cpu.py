@@ -12,26 +12,34 @@ def _column_sums(x: Tensor) -> Tensor:
 
 
 class Linear(paddle.autograd.PyLayer):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        context.save_for_backward(x, weight)
-        return paddle.matmul(x, weight, transpose_y=True).add_(bias.expand([x.shape[0], -1]))
+    """A frozen weight may be in bf16. It is kept so, and widened for each pass."""
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, weight = context.saved_tensor()
+    def forward(context: Any, x: Tensor, weight: Tensor, *biases: Tensor) -> Tensor:
+        context.trained = [not own.stop_gradient for own in (x, weight, *biases)]
+        context.save_for_backward(weight, *[x] * context.trained[1])
+        y = paddle.matmul(x, _widened(weight), transpose_y=True)
+        return y.add_(biases[0].expand([x.shape[0], -1])) if biases else y
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        (weight, *kept), (of_x, of_weight, *of_biases) = context.saved_tensor(), context.trained
         return (
-            None if x.stop_gradient else paddle.matmul(gradient, weight),
-            paddle.matmul(gradient, x, transpose_x=True),
-            _column_sums(gradient),
+            paddle.matmul(gradient, _widened(weight)) if of_x else None,
+            paddle.matmul(gradient, kept[0], transpose_x=True) if of_weight else None,
+            *(_column_sums(gradient) if own else None for own in of_biases),
         )
+
+
+def _widened(weight: Tensor) -> Tensor:
+    return weight if weight.dtype == paddle.float32 else weight.astype(paddle.float32)
 
 
 class LayerNorm(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         context.save_for_backward(x, weight)
-        context.eps, context.trains_bias = eps, not bias.stop_gradient
+        context.eps, context.trained = eps, [not own.stop_gradient for own in (x, weight, bias)]
         return paddle.nn.functional.layer_norm(x, weight.shape, weight, bias, eps)
 
     @staticmethod
@@ -47,7 +55,7 @@ class LayerNorm(paddle.autograd.PyLayer):  # type: ignore[misc]
         inner = gradient * weight - paddle.matmul(gradient, weighted_averager)
         inner -= normal * paddle.matmul(projected, weighted_averager)
         return (
-            inner * inverse_deviation,
-            _column_sums(projected),
-            _column_sums(gradient) if context.trains_bias else None,
+            inner * inverse_deviation if context.trained[0] else None,
+            _column_sums(projected) if context.trained[1] else None,
+            _column_sums(gradient) if context.trained[2] else None,
         )

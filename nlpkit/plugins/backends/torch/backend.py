@@ -21,7 +21,7 @@ from nlpkit.plugins.backends.base import MOST_PINNED_BYTES, FrameworkBackend
 from nlpkit.plugins.backends.gpu.attention import Spans
 from nlpkit.plugins.backends.host import aligned, cpu_flags, has_bf16, keep_few_kernels
 from nlpkit.plugins.backends.torch.arrays import TorchArrays
-from nlpkit.plugins.backends.torch.training import CrossEntropy, KernelLinear, TorchAdamW
+from nlpkit.plugins.backends.torch.training import CrossEntropy, Float32Linear, TorchAdamW
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class TorchBackend(FrameworkBackend):
         return bool(is_built and 8 <= torch.cuda.get_device_capability(self._place)[0] <= 12)
 
     def has_flash_attention(self, head_width: int) -> bool:
-        fits = self._dtype != torch.float32 and head_width % 8 == 0 and head_width <= 128
+        fits = self.dtype != torch.float32 and head_width % 8 == 0 and head_width <= 128
         return fits and self._gpu_has_flash
 
     def flash_attention(
@@ -229,7 +229,7 @@ class TorchBackend(FrameworkBackend):
         """The default stream can't be captured."""
         stream = torch.cuda.Stream()
         with torch.cuda.stream(stream):  # cuBLAS allocates workspaces, which no pool should own
-            x = torch.zeros(16, 16, dtype=self._dtype, device=self._place, requires_grad=True)
+            x = torch.zeros(16, 16, dtype=self.dtype, device=self._place, requires_grad=True)
             with torch.enable_grad():
                 functional.linear(x, x, x[0]).sum().backward()
         return stream
@@ -247,16 +247,18 @@ class TorchBackend(FrameworkBackend):
         write = table.index_add_ if add else table.index_copy_
         return write(0, self._indices(rows), values)
 
-    def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
-    ) -> Tensor:
-        if kernels := self._active_kernels():
-            return kernels.linear(x, weight, bias, activation)
-        bias = None if bias is None else self.mixed.lowered(bias)
-        x, weight = self.cast(x, self._dtype), self.mixed.lowered(weight)
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         is_large = x.ndim == 2 and min(len(x), *weight.shape) >= _LEAST_KERNEL_SIDE
-        linear = KernelLinear.apply if is_large and self._trains_on_kernels else functional.linear
-        return self._activations[activation](linear(x, weight, bias))
+        on_kernels = is_large and self._trains_on_kernels
+        if on_kernels or weight.dtype != x.dtype:
+            return Float32Linear.apply(x, weight, bias, on_kernels)
+        return functional.linear(x, weight, bias)
+
+    def _add_product(self, y: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:
+        return y.addmm_(x, weight.T, alpha=scale)
+
+    def _add_columns(self, y: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+        return y.index_add_(1, columns, values)
 
     @cached_property
     def _trains_on_kernels(self) -> bool:
@@ -286,7 +288,7 @@ class TorchBackend(FrameworkBackend):
         # Whatever the states' type, torch sums them in float32.
         if self.device == "cpu" and self.precision == "bf16" and not torch.is_grad_enabled():
             x = self.lower(x)
-        elif self.device == "gpu" and x.dtype == self._dtype:  # CUDA takes one type for all three.
+        elif self.device == "gpu" and x.dtype == self.dtype:  # CUDA takes one type for all three.
             weight, bias = self.mixed.lowered(weight), self.mixed.lowered(bias)
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 

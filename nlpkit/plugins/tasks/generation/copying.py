@@ -6,7 +6,9 @@ Then it points: weight on a source token is the chance of copying it, and weight
 is the chance of generating.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +26,7 @@ _FIRST_OFFSET_CLASS = LONGEST_RUN + 1
 _START_CLASS = _FIRST_OFFSET_CLASS + _BEHIND + _AHEAD + 1
 _CLASSES = _START_CLASS + 1
 _TINY = 1e-30
+_MOST_LOGITS = {"cpu": 1 << 25, "gpu": 1 << 28}
 
 
 @dataclass(frozen=True)
@@ -154,17 +157,45 @@ def token_losses(
 ) -> Tensor:
     """One loss per label."""
     ops = backbone.backend
-    logits, uniform = backbone.logits(states), 0
-    if smoothing:
-        losses, uniform = ops.label_and_uniform_losses(logits, labels)
-    else:
-        losses = ops.cross_entropy(logits, labels)
+    losses, uniform = _vocabulary_losses(backbone, states, labels, bool(smoothing))
     if pointing is not None:
         xp = ops.arrays
         is_label = xp.tensor(xp.where(pointing.ids[:, 1:] == labels[:, None], 1.0, 0.0))
         chances = ops.concat([ops.exp(-losses).reshape([-1, 1]), is_label], axis=1)
         losses = -ops.log(ops.sum(pointing.weights * chances) + _TINY)
     return losses * (1 - smoothing) + uniform * smoothing if smoothing else losses
+
+
+def _vocabulary_losses(
+    backbone: Backbone, states: Tensor, labels: Array | Values, smooths: bool
+) -> tuple[Tensor, Tensor]:
+    """Each label's cross-entropy, and if it `smooths` a uniform label's.
+
+    Logits that would be too large are made a piece at a time, and again for their gradients.
+    """
+    ops, count = backbone.backend, states.shape[0]
+
+    def losses(labels: Values, states: Tensor) -> tuple[Tensor, ...]:
+        if smooths:
+            return ops.label_and_uniform_losses(backbone.logits(states), labels)
+        return (ops.cross_entropy(backbone.logits(states), labels),)
+
+    def stacked(labels: Values, states: Tensor) -> Tensor:
+        return ops.concat([own.reshape([1, -1]) for own in losses(labels, states)], 0)
+
+    size = max(1, _MOST_LOGITS[ops.device] // backbone.vocabulary_size)
+    if count <= size:
+        found: Sequence[Tensor] = losses(labels, states)
+    else:
+        labels, starts = ops.arrays.asarray(labels), range(0, count, size)
+        *parts, last = ops.split(states, [min(size, count - start) for start in starts])
+        pieces = [
+            ops.recomputed(partial(stacked, labels[start : start + size]), part)
+            for start, part in zip(starts, parts, strict=False)
+        ]
+        table = ops.concat([*pieces, stacked(labels[starts[-1] :], last)], 1)
+        found = [row.reshape([-1]) for row in ops.split(table, [1] * table.shape[0])]
+    return found[0], found[-1]
 
 
 def mixed_scores(backbone: Backbone, pointing: Pointing) -> Tensor:
