@@ -50,6 +50,7 @@ def _write_descriptions(task: Task, exported: Export, peer: str, folder: Path) -
     segments = ["token_type_ids"] * (task.backbone.segment_count > 1)
     options["model_input_names"] = ["input_ids", *segments, "attention_mask"]
     options["model_max_length"] = getattr(task, "max_length", task.backbone.max_positions)
+    options |= exported.json_files.get("tokenizer_config.json", {})
     for path, value in (exported.json_files | {"tokenizer_config.json": options}).items():
         write_json(folder / path, value)
 

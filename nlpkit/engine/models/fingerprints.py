@@ -16,8 +16,8 @@ _SUPERSEDED = (*VOCABULARY_FILES, "added_tokens.json", "special_tokens_map.json"
 # The config, the tokenizer, and sentence-transformers' modules. A README or a log may change.
 _DESCRIPTIONS = (
     *(*CONFIG_FILES, "tokenizer.json", "tokenizer_config.json", *_SUPERSEDED),
-    *("tokenizer.model", "spm*.model", "dict.wordseg.pickle"),
     *("modules.json", "[0-9]_*/config.json", ADAPTER_CONFIG),
+    *("tokenizer.model", "spm*.model", "dict.wordseg.pickle", "chat_template.jinja"),
     *("sentence_*_config.json", "config_sentence_transformers.json"),
 )
 

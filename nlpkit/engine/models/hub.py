@@ -30,7 +30,7 @@ _TOKENIZER, _GENERATION, _MODULES = "tokenizer.json", "generation_config.json", 
 _SENTENCE_OPTIONS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _DESCRIPTIONS = (
     *(*_CONFIGS, _TOKENIZER, *VOCABULARY_FILES, *_TOKENIZER_OPTIONS, _GENERATION),
-    *(_MODULES, "[0-9]_*/config.json", "*sentence*.json"),
+    *(_MODULES, "[0-9]_*/config.json", "*sentence*.json", "chat_template.jinja"),
 )
 # A repository may hold the same weights in several formats. The first that it has is fetched.
 _WEIGHTS = (
