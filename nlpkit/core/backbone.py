@@ -52,6 +52,9 @@ class Changes:
     """If given, start from random weights."""
     trains: bool = True
     """If the backbone won't be trained, its weights may share the checkpoint's memory."""
+    lora: int | None = None
+    """Freeze the weights, and train adapters of this rank on the layers' linear maps."""
+    lora_alpha: float = 32
 
 
 class Backbone(ABC):
@@ -66,6 +69,9 @@ class Backbone(ABC):
 
     extends_on_device = False
     """Whether `extend` takes the backend's `arrays`, and its cache is the backend's own."""
+
+    trains_adapters: ClassVar[bool] = False
+    """Whether it follows `Changes.lora`. Its `checkpoint` then holds only what it has trained."""
 
     backend: Backend
     parameters: dict[str, Tensor]
@@ -99,6 +105,11 @@ class Backbone(ABC):
     def published_config(cls, checkpoint: Checkpoint) -> dict[str, Any]:
         """A published model's config as its authors ran it. Raise NlpkitError if it can't run."""
         return checkpoint.config
+
+    @classmethod
+    def bare_name(cls, name: str) -> str:
+        """A stored weight's name, without what a checkpoint may put before all of them."""
+        return name
 
     @classmethod
     def family_of(cls, config: dict[str, Any]) -> str:

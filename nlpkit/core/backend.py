@@ -239,7 +239,7 @@ class Backend(ABC):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         """With no bias this is RMSNorm: it divides by the root mean square, and doesn't centre.
 
-        The result is in float32, or may be in `precision` if x is.
+        The result may be in `precision`, if x is or in training.
         """
 
     def layers(self, layers: Sequence[Callable[..., Tensor]], x: Tensor, *plans: Any) -> Tensor:

@@ -65,7 +65,7 @@ def resolve_settings(
 ) -> tuple[Choices, TrainingSettings, MachineSettings]:
     defaults = registry().task_defaults(task, *variants)
     if (defaults | dict(given)).get("lora"):
-        lr = defaults.get("lr", TrainingSettings().lr)
+        lr = pick(TrainingSettings, defaults).lr
         defaults["lr"] = max(lr, min(_LORA_LR_FACTOR * lr, _MOST_LORA_LR))
     values = defaults | dict(given)
     return choose(task, values), pick(TrainingSettings, values), pick(MachineSettings, values)

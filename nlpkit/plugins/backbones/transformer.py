@@ -485,10 +485,12 @@ class Transformer(Backbone):
 
     def expand(self, layer: str, x: Tensor) -> Tensor:
         """The first half of a feed-forward layer: [tokens, width] → [tokens, inner width]."""
-        expanded = self.linear(f"{layer}.expand", x, self.activation)
+        ops, expand = self.backend, partial(self.linear, f"{layer}.expand", x)
         if f"{layer}.gate.weight" not in self.weights:
-            return expanded
-        return self.backend.multiply(expanded, self.linear(f"{layer}.gate", x))
+            return expand(self.activation)
+        if isinstance(ops, FrameworkBackend) and ops.is_training:
+            return ops.gate(expand(), self.activation, self.linear(f"{layer}.gate", x))
+        return ops.multiply(expand(self.activation), self.linear(f"{layer}.gate", x))
 
     def linear(
         self, name: str, x: Tensor, activation: str | None = None, residual: Tensor | None = None

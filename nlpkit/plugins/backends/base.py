@@ -452,11 +452,24 @@ class FrameworkBackend(Backend):
             return kernels.rotate(qkv, plan, heads, norms)
         return plan.apply(qkv, heads, norms)
 
+    def turn(self, x: Tensor, heads: int, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        """Rotate the pairs in the first `heads` of [tokens, all heads, head width]."""
+        x, others = x.split([heads, x.shape[1] - heads], 1)
+        if interleaved:
+            partners = x.reshape([x.shape[0], -1, 2]).flip([2]).reshape(x.shape)
+        else:
+            partners = x.roll(x.shape[2] // 2, 2)
+        return self.concat([x * cos + partners * sin, others], 1)
+
     def gated(self, x: Tensor, activation: str) -> Tensor:
         if kernels := self._active_kernels():
             return kernels.gated(x, activation)
         activated, gate = x.chunk(2, 1)
-        return self._activations[activation](activated) * gate
+        return self.gate(activated, activation, gate)
+
+    def gate(self, x: Tensor, activation: str, factors: Tensor) -> Tensor:
+        """`activation(x) * factors`. Given both, a backend needn't keep the activation."""
+        return self._activations[activation](x) * factors
 
     def multiply(self, a: Tensor, b: Tensor) -> Tensor:
         return kernels.gated(a, None, b) if (kernels := self._active_kernels()) else a * b

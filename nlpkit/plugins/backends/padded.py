@@ -36,10 +36,14 @@ class Group:
     mask: Tensor | None
     """Added to the scores: [rows, 1 or heads, 1 or longest, keys]."""
     memory: Padding | None = None
+    key_heads: int | None = None
+    """If there are fewer than heads of queries. The mask then repeats for each head of a group."""
 
 
 class PaddedAttention(Attention):
     """Pads rows of similar length together. On a GPU, only a plugin's own backbone needs this."""
+
+    groups_heads = True
 
     def __init__(self, ops: "FrameworkBackend") -> None:
         self._ops = ops
@@ -57,6 +61,17 @@ class PaddedAttention(Attention):
         x = x if padding.pad is None else self._ops.take(x, padding.pad)
         x = x.reshape([rows, longest, parts, heads, -1])
         return [part.permute(0, 2, 1, 3) for part in x.unbind(2)]
+
+    def _split_groups(self, x: Tensor, padding: Padding, key_heads: int) -> list[Tensor]:
+        """A group's heads of queries are laid end to end, as one head, so no key is copied."""
+        rows, heads, longest = padding.shape
+        x = x if padding.pad is None else self._ops.take(x, padding.pad)
+        parts = x.reshape([rows, longest, heads + 2 * key_heads, -1]).split(
+            [heads, key_heads, key_heads], 2
+        )
+        return [
+            part.permute(0, 2, 1, 3).reshape([rows, key_heads, -1, part.shape[3]]) for part in parts
+        ]
 
     def _merge_heads(self, x: Tensor, padding: Padding) -> Tensor:
         x = x.permute(0, 2, 1, 3).reshape([x.shape[0] * x.shape[2], -1])
@@ -78,7 +93,16 @@ class PaddedAttention(Attention):
             positions = longest
         mask = self._biased(self._mask(sees, heads, padded.shape[1]), heads, positions, positions)
         padding = self._padding(padded, np.flatnonzero(real), heads.count, 3)
-        return Group(padding, heads.scale, mask)
+        if heads.keys == heads.count or not self.groups_heads:
+            return Group(padding, heads.scale, mask)
+        longest = padded.shape[1]
+        if mask is not None and heads.bias is not None:
+            mask = mask.expand([-1, -1, longest, -1]).reshape(
+                [mask.shape[0], heads.keys, -1, longest]
+            )
+        elif mask is not None and mask.shape[2] > 1:
+            mask = self._ops.concat([mask] * (heads.count // heads.keys), 2)
+        return Group(padding, heads.scale, mask, key_heads=heads.keys)
 
     def _mask(self, sees: Array, heads: Heads, queries: int) -> Tensor | None:
         """`sees` is [rows, 1 or queries, keys]."""
@@ -101,10 +125,14 @@ class PaddedAttention(Attention):
         parts = qkv.split([group.padding.tokens for group in layout]) if layout[1:] else [qkv]
         outputs = []
         for part, group in zip(parts, layout, strict=True):
-            queries, keys, values = self._split_heads(part, group.padding, 3)
+            if group.key_heads:
+                queries, keys, values = self._split_groups(part, group.padding, group.key_heads)
+            else:
+                queries, keys, values = self._split_heads(part, group.padding, 3)
             attended = self._ops.dot_product(
                 queries, keys, values, group.mask, group.scale, dropout
             )
+            attended = attended.reshape([*group.padding.shape, -1])
             outputs.append(self._merge_heads(attended, group.padding))
         return self._ops.concat(outputs, axis=0) if outputs[1:] else outputs[0]
 

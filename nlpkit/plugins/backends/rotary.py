@@ -26,23 +26,22 @@ class Rotation:
             self.cos, self.sin = self.cos * rotary.gain, self.sin * rotary.gain
 
     @cached_property
-    def _factors(self) -> list[Tensor]:
+    def _factors(self) -> tuple[Tensor, Tensor]:
         ops = self._ops
-        return [ops.lower(ops.arrays.tensor(x[:, None])) for x in (self.cos, self.sin)]
+        cos, sin = (ops.lower(ops.arrays.tensor(x[:, None])) for x in (self.cos, self.sin))
+        return cos, sin
 
     def apply(self, qkv: Tensor, heads: Heads, norms: HeadNorms | None) -> Tensor:
         ops, (count, width) = self._ops, self.cos.shape
-        parts = _split(qkv, heads)
+        x = qkv.reshape([count, -1, width])
         if norms:
+            parts = _split(qkv, heads)
             for n, weight in enumerate((norms.queries, norms.keys)):
                 normal = ops.layer_norm(parts[n].reshape([-1, width]), weight, None, norms.eps)
                 parts[n] = ops.lower(normal).reshape(parts[n].shape)
-        x, (cos, sin) = ops.concat(parts[:2], 1), self._factors
-        if self.rotary.interleaved:
-            partners = x.reshape([count, -1, 2]).flip([2]).reshape(x.shape)
-        else:
-            partners = x.roll(width // 2, 2)
-        return ops.concat([x * cos + partners * sin, parts[2]], 1).reshape([count, -1])
+            x = ops.concat(parts, 1)
+        turned = ops.turn(x, heads.count + heads.keys, *self._factors, self.rotary.interleaved)
+        return turned.reshape([count, -1])
 
 
 def _split(qkv: Tensor, heads: Heads) -> list[Tensor]:

@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support import log_softmax, make_backend, make_task
+from support import log_softmax, make_backend, make_task, tiny_for
 
 from nlpkit import NlpkitError
 from nlpkit.core.backend import Heads
@@ -224,6 +224,26 @@ def test_training_on_amd_takes_the_kernels_product(rows, inputs, outputs, monkey
     wanted = x @ weight.T + bias, upstream @ weight, upstream.T @ x, upstream.sum(0)
     for found, own in zip([y, *(tensor.grad for tensor in tensors)], wanted, strict=True):
         np.testing.assert_allclose(ops.numpy(found), own, atol=1e-3)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen3", "ernie4_5"])
+def test_todays_decoders_have_the_gradients_of_transformers(model_type, backend, tmp_path):
+    """Their norms, rotations and grouped heads have gradients that are written by hand."""
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    folder = tiny_for(tmp_path, model_type, ROWS, tie_word_embeddings=True)
+    ids = [[5, 9, 7, 30, 11], [8, 20, 6]]
+    backbone = make_task("pegasus", folder, backend, tokenizer="pretrained").backbone
+    theirs = transformers.AutoModel.from_pretrained(folder)
+    direction = np.random.default_rng(0).normal(size=(8, 32)).astype("f4")
+    states = torch.cat([theirs(torch.tensor([own]))[0][0] for own in ids])
+    (states * torch.tensor(direction)).sum().backward()
+    with backend.training(0):
+        states = backbone.forward(Tokens.bidirectional(ids))
+        backend.backward((states * backend.tensor(direction)).sum())
+    found = {name: backend.numpy(value.grad) for name, value in backbone.parameters.items()}
+    found = backbone.table.write(found, transposed=False)
+    for name, value in theirs.named_parameters():
+        np.testing.assert_allclose(found[name], value.grad, atol=1e-3, rtol=1e-3, err_msg=name)
 
 
 def test_making_tensors_leaks_nothing(backend_name):

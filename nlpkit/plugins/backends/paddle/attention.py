@@ -13,6 +13,8 @@ _embedding = paddle.nn.functional.embedding
 class PaddleAttention(PaddedAttention):
     """Paddle's transpose is slow on a CPU, so one lookup both pads and moves the heads."""
 
+    groups_heads = False
+
     def _padding(self, padded: Array, packed: Array, heads: int, parts: int) -> Padding:
         rows, longest = padded.shape
         stripes = np.arange(parts * heads).reshape(parts, 1, heads, 1)

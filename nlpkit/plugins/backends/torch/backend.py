@@ -21,11 +21,19 @@ from nlpkit.plugins.backends.base import MOST_PINNED_BYTES, FrameworkBackend
 from nlpkit.plugins.backends.gpu.attention import Spans
 from nlpkit.plugins.backends.host import aligned, cpu_flags, has_bf16, keep_few_kernels
 from nlpkit.plugins.backends.torch.arrays import TorchArrays
-from nlpkit.plugins.backends.torch.training import CrossEntropy, Float32Linear, TorchAdamW
+from nlpkit.plugins.backends.torch.gradients import (
+    CrossEntropy,
+    Float32Linear,
+    Gate,
+    RmsNorm,
+    Turn,
+)
+from nlpkit.plugins.backends.torch.training import TorchAdamW
 
 logger = logging.getLogger(__name__)
 
 _capturing = threading.Lock()
+_LEAST_FUSED_KEYS = 1024
 _LEAST_KERNEL_SIDE = 128  # A narrower product doesn't repay packing its operands.
 
 if hasattr(os, "register_at_fork"):
@@ -68,7 +76,8 @@ class TorchBackend(FrameworkBackend):
         scale: float,
         dropout: float = 0.0,
     ) -> Tensor:
-        if self.device == "cpu":  # where plain matmuls beat the fused kernel, most of all backward
+        # On a CPU plain matmuls beat the fused kernel, until the scores' memory matters more.
+        if self.device == "cpu" and (dropout or keys.shape[2] < _LEAST_FUSED_KEYS):
             return super().dot_product(queries, keys, values, mask, scale, dropout)
         # cuDNN's kernel plans again for each new shape, and batches' shapes vary.
         had_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
@@ -283,6 +292,8 @@ class TorchBackend(FrameworkBackend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         if kernels := self._active_kernels():
             return kernels.layer_norm(x, weight, bias, eps)
+        if bias is None and self.device == "cpu" and self.is_training and x.ndim == 2:
+            return RmsNorm.apply(x, self._operand(weight), eps)
         if bias is None:
             return functional.rms_norm(x.float(), weight.shape, weight, eps)
         # Whatever the states' type, torch sums them in float32.
@@ -291,6 +302,14 @@ class TorchBackend(FrameworkBackend):
         elif self.device == "gpu" and x.dtype == self.dtype:  # CUDA takes one type for all three.
             weight, bias = self.mixed.lowered(weight), self.mixed.lowered(bias)
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def gate(self, x: Tensor, activation: str, factors: Tensor) -> Tensor:
+        if self.device == "gpu":  # where a launch costs more than the memory
+            return super().gate(x, activation, factors)
+        return Gate.apply(x, self._activations[activation], factors)
+
+    def turn(self, x: Tensor, heads: int, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        return Turn.apply(x, heads, cos, sin, interleaved)
 
     def softmax(self, x: Tensor) -> Tensor:
         return x.softmax(-1)
