@@ -161,7 +161,7 @@ def serve(model, folder, count=10_000):
     loaded, texts = nlpkit.load(model), list(dict.fromkeys(spliced(12_000)))[:count]
     if loaded.choices.task_name == "unilm-sms":
         messages = loaded.read_inputs(Path(os.environ["NLPKIT_DATA"]) / "sms/dev.csv")
-        texts = [text for (text,) in messages][:count]
+        texts = [text for (text,) in messages.rows()][:count]
     part = len(texts) // 5
     embeds = loaded.choices.task_name == "sentence-transformer"
     offline = loaded.embed if embeds else loaded.predict
