@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain
@@ -39,6 +40,33 @@ def comparable(predictions: Sequence[Any], references: Sequence[Any]) -> list[li
     if all(truth(label) is not None for label in chain(*labels)):
         return [list(map(truth, side)) for side in labels]
     return labels
+
+
+def class_scores(predicted: Sequence[Any], wanted: Sequence[Any]) -> dict[Any, dict[str, float]]:
+    """Each class's precision, recall, F1 and support, from the two sides of `comparable`."""
+    hits, given, support = Counter[Any](), Counter[Any](), Counter[Any]()
+    for ours, theirs in zip(map(item_set, predicted), map(item_set, wanted), strict=True):
+        hits.update(map(class_of, ours & theirs))
+        given.update(map(class_of, ours))
+        support.update(map(class_of, theirs))
+    return {
+        label: {
+            "precision": hits[label] / max(1, given[label]),
+            "recall": hits[label] / max(1, support[label]),
+            "f1": 2 * hits[label] / (given[label] + support[label]),
+            "support": support[label],
+        }
+        for label in sorted(given | support, key=lambda label: (-support[label], str(label)))
+    }
+
+
+def item_set(row: Any) -> frozenset[Any]:
+    return row if isinstance(row, frozenset) else frozenset([row])
+
+
+def class_of(item: Any) -> Any:
+    """An item is a label, or an entity as (start, end, label)."""
+    return item[2] if isinstance(item, tuple) else item
 
 
 def from_json(cell: Any) -> Any:

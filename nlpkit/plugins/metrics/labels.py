@@ -6,7 +6,15 @@ from statistics import fmean
 from typing import Any
 
 from nlpkit.core.metric import Metric
-from nlpkit.helpers.labels import TAG, are_tags, comparable, groups, label_text, tags_of
+from nlpkit.helpers.labels import (
+    TAG,
+    are_tags,
+    class_scores,
+    comparable,
+    groups,
+    label_text,
+    tags_of,
+)
 
 
 class LabelMetric(Metric):
@@ -52,6 +60,12 @@ class F1(LabelMetric):
         hits, mentions = Counter(p for p, w in pairs if p == w), Counter(predicted + wanted)
         classes = [True] if isinstance(wanted[0], bool) else list(mentions)
         return {"f1": fmean(2 * hits[label] / max(1, mentions[label]) for label in classes)}
+
+
+class MacroF1(LabelMetric):
+    def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
+        classes = class_scores(*comparable(predictions, references)).values()
+        return {"macro-f1": fmean(own["f1"] for own in classes) if classes else 0.0}
 
 
 def _some(labels: Collection[Any]) -> str:
