@@ -246,6 +246,21 @@ def test_todays_decoders_have_the_gradients_of_transformers(model_type, backend,
         np.testing.assert_allclose(found[name], value.grad, atol=1e-3, rtol=1e-3, err_msg=name)
 
 
+@pytest.mark.parametrize("first_weight", [0.0, 2.0])
+def test_rms_norm_has_the_gradients_of_its_formula(first_weight, backend):
+    x, upstream = np.random.default_rng(0).normal(size=(2, 3, 8)).astype("f4")
+    scales = np.array([first_weight, *range(1, 8)], "f4")
+    states, weight = backend.parameter(x), backend.parameter(scales)
+    with backend.training(0):
+        y = backend.layer_norm(states, weight, None, 0.0)
+        backend.backward((y * backend.tensor(upstream)).sum())
+    root = np.sqrt((x**2).mean(1, keepdims=True))
+    inner, normal = upstream * scales, x / root
+    of_x = (inner - normal * (inner * normal).mean(1, keepdims=True)) / root
+    np.testing.assert_allclose(backend.numpy(states.grad), of_x, atol=1e-4)
+    np.testing.assert_allclose(backend.numpy(weight.grad), (upstream * normal).sum(0), atol=1e-4)
+
+
 def test_making_tensors_leaks_nothing(backend_name):
     backend, ids = make_backend(backend_name), np.arange(3)
     before = sys.getallocatedblocks()

@@ -42,8 +42,10 @@ def _kernel_product(
     from nlpkit.plugins.backends.kernels.product import product  # Numba is slow to import.
 
     out = a.new_empty(a.shape[flips_a], b.shape[not flips_b])
-    left, right, added = (x if x is None else x.detach().contiguous().numpy() for x in (a, b, bias))
-    product(out.numpy(), left, right, flips_a, flips_b, added)
+    left, right = (x.detach().contiguous().numpy() for x in (a, b))
+    product(
+        out.numpy(), left, right, flips_a, flips_b, bias if bias is None else bias.detach().numpy()
+    )
     return out
 
 
@@ -56,12 +58,16 @@ class RmsNorm(torch.autograd.Function):  # type: ignore[misc]
         lengths = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32)
         scales = (lengths.square() / x.shape[1] + eps).rsqrt()
         normal = (x * scales).to(weight.dtype)
-        context.save_for_backward(normal, scales, weight)
-        return normal * weight
+        # The next layer keeps the result, from which this can be recovered if no weight is tiny.
+        context.divides = bool(weight.abs().min() > 1e-6)
+        result = normal * weight
+        context.save_for_backward(result if context.divides else normal, scales, weight)
+        return result
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        normal, scales, weight = context.saved_tensors
+        kept, scales, weight = context.saved_tensors
+        normal = kept / weight if context.divides else kept
         products = gradient * normal
         along = (products @ weight[:, None]) / len(weight)
         of_weight = products.sum(0) if context.needs_input_grad[1] else None
