@@ -119,6 +119,11 @@ class Backbone(ABC):
     def abilities(cls, config: dict[str, Any]) -> frozenset[str]:
         return ABILITIES[cls.family_of(config)]
 
+    @property
+    def cached_per_token(self) -> int:
+        """About how many numbers a cache holds for each token. It limits the size of a batch."""
+        return 2 * self.width * 12
+
     def cache(self, rows: int) -> Cache:
         return self.backend.cache(rows)
 

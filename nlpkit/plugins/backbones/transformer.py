@@ -326,12 +326,16 @@ class Transformer(Backbone):
         ops = self.backend
         if not (isinstance(ops, FrameworkBackend) and ops.arrays.on_device):
             return None
-        widths = [
-            sum(self.table[f"{side}.0.qkv.weight".lstrip(".")].part_rows)
-            // (own.count + 2 * own.keys)
-            for side, own in zip(self._layers, map(self.heads, self._layers), strict=True)
-        ]
-        return DevicePasses(ops, self.width, widths)
+        return DevicePasses(ops, self.width, list(map(self._head_width, self._layers)))
+
+    @cached_property
+    def cached_per_token(self) -> int:
+        side = "decoder" if self.family == "encoder-decoder" else ""
+        return 2 * self.heads(side).keys * self._head_width(side) * self._layers[side]
+
+    def _head_width(self, side: str) -> int:
+        heads, qkv = self.heads(side), self.table[f"{side}.0.qkv.weight".lstrip(".")]
+        return sum(qkv.part_rows) // (heads.count + 2 * heads.keys)
 
     def _on_device(self, sides: dict[str, Tokens], wanted: Array | None) -> Tensor:
         """A stack, or an encoder and then its decoder. `wanted` counts the tokens of both."""

@@ -9,6 +9,9 @@ import numpy as np
 from nlpkit.core.backend import Cache, Heads, Tensor
 from nlpkit.core.tokens import Array, Tokens
 
+HIDDEN = -30000.0
+"""A mask's value, which fits in fp16. Fused kernels may give NaN for a block of minus infinity."""
+
 
 class Attending(ABC):
     """Computes attention from a layout: whatever was worked out once for all of a batch's layers.

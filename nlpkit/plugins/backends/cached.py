@@ -9,7 +9,7 @@ from nlpkit.core.arrays import Values
 from nlpkit.core.backend import Heads, Tensor
 from nlpkit.core.tokens import Array, Tokens
 from nlpkit.helpers.padding import Grid
-from nlpkit.plugins.backends.attention import Attention
+from nlpkit.plugins.backends.attention import HIDDEN, Attention
 from nlpkit.plugins.backends.cache import LaneCache, padded_tensor
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class CachedAttention(Attention):
 
     def _mask(self, sees: Values) -> Tensor:
         xp = self._ops.arrays
-        return self._ops.lower(xp.tensor(xp.where(sees[:, None], 0.0, -np.inf)))
+        return self._ops.lower(xp.tensor(xp.where(sees[:, None], 0.0, HIDDEN)))
 
     def _bias(self, heads: Heads, offsets: Values) -> Tensor:
         """No two positions in a lane are further apart than twice its capacity."""

@@ -310,3 +310,18 @@ def test_a_run_shows_the_precision_that_it_trains_in(backend_name):
     trains_in = {"torch": "bf16", "paddle": "fp32"}[backend_name]
     assert (backend.precision, backend.training_precision) == ("bf16", trains_in)
     assert str(backend) == f"{backend_name}, on the cpu, in {trains_in}"
+
+
+def test_a_transposed_array_trains_like_any_other(backend_name):
+    """A head that is read from Paddle's files is such a view."""
+    rng, moved = np.random.default_rng(0), []
+    weight, x, y = (rng.normal(size=(6, 6)).astype("f4") for _ in range(3))
+    for array in (weight, np.asfortranarray(weight)):
+        ops = make_backend(backend_name, precision="bf16" if backend_name == "torch" else "fp32")
+        optimizer = ops.optimizer([([parameter := ops.parameter(array)], 0.0)], clip=0)
+        with ops.training(0):
+            outputs = ops.float32(ops.linear(ops.tensor(x), parameter))
+            optimizer.backward(ops.sum(ops.sum(outputs * ops.tensor(y))))
+        optimizer.step(0.1)
+        moved.append(ops.numpy(parameter))
+    np.testing.assert_allclose(*moved, atol=1e-6)

@@ -196,3 +196,18 @@ def test_a_long_prompt_is_read_in_chunks(name, backend_name, tmp_path, monkeypat
             patch.setattr("nlpkit.plugins.tasks.generation.step._CHUNK", {backend.device: 8})
             assert generate(task, TEXTS[:5], 8) == expected
         assert max(longest) == 8 and len(longest) == 5
+
+
+def test_a_batch_leaves_room_in_its_cache_for_the_longest_outputs(build, monkeypatch):
+    task, sizes = build("gpt2", "greedy", make_backend("torch")), []
+    step, expected = task.step, generate(task, TEXTS[5:], 64, 90)
+    task.step = lambda sources, limits: sizes.append(len(sources)) or step(sources, limits)
+    room = {"cpu": 250 * 2 * 2 * 32 * 4}  # tokens, layers, keys and values, width, bytes
+    monkeypatch.setattr("nlpkit.plugins.tasks.generation.batching._MOST_CACHE_BYTES", room)
+    assert generate(task, TEXTS[5:], 64, 90) == expected and max(sizes) == 2
+
+
+def test_predicting_needs_no_inference_mode(build, backend_name):
+    task = build("bert", "beam", make_backend(backend_name))
+    sources = task.tokenizer.encode(TEXTS[:2])
+    assert task.generate(sources, [10, 12], 2) == generate(task, TEXTS[:2])

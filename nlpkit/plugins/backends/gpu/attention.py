@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nlpkit.core.backend import Heads, Tensor
 from nlpkit.core.tokens import Tokens
-from nlpkit.plugins.backends.attention import Attending, Plan
+from nlpkit.plugins.backends.attention import HIDDEN, Attending, Plan
 from nlpkit.plugins.backends.gpu.packing import FILLER, Shape
 
 if TYPE_CHECKING:
     from nlpkit.plugins.backends.base import FrameworkBackend
-
-# Some kernels give NaN if a whole block of scores is minus infinity. This fits in fp16.
-_HIDDEN = -30000.0
 
 
 class Spans(NamedTuple):
@@ -77,7 +74,7 @@ class PackedStack:
         return Plan(FusedAttention(self._ops), _Layout(heads, self, memory, mask, False), heads)
 
     def _mask(self, sees: Tensor) -> Tensor:
-        return self._ops.arrays.where(sees[:, None], self._ops.mixed.zero, _HIDDEN)
+        return self._ops.arrays.where(sees[:, None], self._ops.mixed.zero, HIDDEN)
 
 
 def unpack(

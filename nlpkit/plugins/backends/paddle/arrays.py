@@ -1,6 +1,8 @@
 """The array functions that Paddle spells in its own way."""
 
-from nlpkit.core.arrays import Values
+from collections.abc import Callable, Hashable
+
+from nlpkit.core.arrays import Arrays, State, Values
 from nlpkit.plugins.backends.arrays import DeviceArrays
 from nlpkit.plugins.backends.paddle.importing import paddle
 
@@ -10,6 +12,17 @@ class PaddleArrays(DeviceArrays):
 
     def copy(self, target: Values, source: Values) -> None:
         paddle.assign(source.contiguous(), target)  # `copy_` would wait for the device
+
+    def argsort(self, x: Values) -> Values:
+        if x.shape[0] > 1:
+            return super().argsort(x)
+        # Paddle sorts a single row with Thrust, which waits for the device.
+        return super().argsort(self.concat([x, x], 0))[:1]
+
+    def repeat(self, step: Callable[[], None], count: int, state: State, key: Hashable) -> None:
+        """Before Paddle 3.4, a recorded gather or scatter would read memory that was freed."""
+        is_old = (paddle.version.major, paddle.version.minor) == ("3", "3")
+        (Arrays if is_old else DeviceArrays).repeat(self, step, count, state, key)
 
     def _select(self, x: Values, rows: Values) -> Values:
         return paddle.index_select(x, rows, 0)

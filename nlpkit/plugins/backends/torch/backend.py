@@ -126,7 +126,7 @@ class TorchBackend(FrameworkBackend):
         return torch.from_numpy(aligned((rows, columns), np.float32))
 
     def host_view(self, x: Tensor) -> Array:
-        view: Array = self.float32(x).contiguous().numpy()
+        view: Array = self.float32(x.detach()).contiguous().numpy()
         return view
 
     def _has_gpu(self) -> bool:
@@ -195,6 +195,7 @@ class TorchBackend(FrameworkBackend):
         return on_host.to(self._place, non_blocking=True)
 
     def parameter(self, array: Array) -> Tensor:
+        array = np.require(array, requirements="C")  # Fused AdamW needs its moments' layout.
         return torch.tensor(array, device=self._place, requires_grad=True)
 
     def assign(self, parameter: Tensor, array: Array) -> None:
@@ -224,11 +225,14 @@ class TorchBackend(FrameworkBackend):
         with _capturing:
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
+                # Freeing a graph frees its stream's cuBLAS workspace, so each gets its own.
+                torch._C._cuda_clearCublasWorkspaces()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     function()
                 finally:
                     graph.capture_end()
+                    torch._C._cuda_clearCublasWorkspaces()
             torch.cuda.current_stream().wait_stream(stream)
         replay: Callable[[], None] = graph.replay
         return replay
@@ -237,7 +241,7 @@ class TorchBackend(FrameworkBackend):
     def _capture_stream(self) -> Any:
         """The default stream can't be captured."""
         stream = torch.cuda.Stream()
-        with torch.cuda.stream(stream):  # cuBLAS allocates workspaces, which no pool should own
+        with torch.cuda.stream(stream):  # cuBLAS can't start on a thread during a capture.
             x = torch.zeros(16, 16, dtype=self.dtype, device=self._place, requires_grad=True)
             with torch.enable_grad():
                 functional.linear(x, x, x[0]).sum().backward()

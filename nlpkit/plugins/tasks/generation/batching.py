@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from nlpkit.core.decoder import Decoder, SamplingParams, shared_batches
@@ -20,6 +21,8 @@ Outputs = list[list[int]]
 # A batch's cache grows with its sources' tokens, and its scores with its rows.
 _MOST_TOKENS = {"cpu": 8192, "gpu": 65536}
 _TOKENS_A_ROW = 32
+# If every output reached its limit.
+_MOST_CACHE_BYTES = {"cpu": 4 << 30, "gpu": 8 << 30}
 # Admitting sources takes a pass of its own, so they come in groups: this share of those that are
 # running, or all that there are once they have waited that many looks.
 _LEAST_SHARE, _LONGEST_WAIT = {"cpu": 0.25, "gpu": 1.0}, 3
@@ -103,15 +106,18 @@ class Pool:
 
     def _room_beside(self, running: list[Ticket]) -> int:
         """How many of the waiting sources fit. Every lane is as long as the longest."""
-        most, count = _MOST_TOKENS[self._task.backend.device], len(running)
-        longest = _TOKENS_A_ROW * self._decoder.rows
-        longest = max([longest, *(len(ticket.job[0]) for ticket in running if self.waiting)])
-        for ticket in self.waiting:
-            longest = max(longest, len(ticket.job[0]))
-            if count and (count >= self._most_sources or (count + 1) * longest > most):
+        ops, rows, count = self._task.backend, self._decoder.rows, 0
+        token_bytes = self._task.backbone.cached_per_token * (4 if ops.precision == "fp32" else 2)
+        longest, slots = _TOKENS_A_ROW * rows, 0
+        for ticket in chain(running, self.waiting) if self.waiting else ():
+            source, limit = ticket.job[:2]
+            longest, slots = max(longest, len(source)), max(slots, len(source) + limit)
+            fits = (count + 1) * longest <= _MOST_TOKENS[ops.device]
+            fits &= (count + 1) * slots * token_bytes <= _MOST_CACHE_BYTES[ops.device]
+            if count >= max(1, len(running)) and (count >= self._most_sources or not fits):
                 break
             count += 1
-        return count - len(running)
+        return max(0, count - len(running))
 
 
 @contextmanager
