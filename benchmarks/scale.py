@@ -221,7 +221,7 @@ def search(model, folder):
             work(query)
             times.append(time.perf_counter() - started)
         print(f"{name} a query: {median(times) * 1000:.2f} ms")
-    exact = index._vectors().search(index.model.embed(queries), 10, exact=True).keys
+    exact = index._snapshot().vectors.search(index.model.embed(queries), 10, exact=True).keys
     found = [[hit["index"] for hit in hits] for hits in index.search(queries)]
     print(
         f"Recall at 10: {np.mean([np.isin(*pair) for pair in zip(exact, found, strict=True)]):.3f}"

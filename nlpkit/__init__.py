@@ -7,9 +7,10 @@ if TYPE_CHECKING:
     from nlpkit.core.errors import NlpkitError as NlpkitError
     from nlpkit.core.hooks import hookimpl as hookimpl
     from nlpkit.engine.evaluation.scoring import score as score
-    from nlpkit.engine.inference.index import Index as Index
     from nlpkit.engine.inference.model import Model as Model
     from nlpkit.engine.inference.model import load as load
+    from nlpkit.engine.inference.search.duplicates import duplicates as duplicates
+    from nlpkit.engine.inference.search.index import Index as Index
     from nlpkit.engine.models.exporting import export as export
     from nlpkit.engine.training.checking import check as check
     from nlpkit.engine.training.comparing import compare as compare
@@ -17,12 +18,13 @@ if TYPE_CHECKING:
     from nlpkit.engine.training.runs import run as run
 
 _HOMES = {
-    "Index": "engine.inference.index",
+    "Index": "engine.inference.search.index",
     "Model": "engine.inference.model",
     "NlpkitError": "core.errors",
     "RunResult": "engine.training.runs",
     "check": "engine.training.checking",
     "compare": "engine.training.comparing",
+    "duplicates": "engine.inference.search.duplicates",
     "export": "engine.models.exporting",
     "hookimpl": "core.hooks",
     "load": "engine.inference.model",

@@ -123,16 +123,54 @@ def embed(model: str, input_file: str, output: str, as_json: bool, **flags: Any)
 @click.argument("model")
 @options.input_file(required=True)
 @click.option("--out", required=True, metavar="DIR", help="A new index, or one to add to.")
+@click.option("--id", metavar="COLUMN", help="A row replaces the one that has the same value here.")
 @options.model
 @reporting
-def index(model: str, input_file: str, out: str, as_json: bool, **flags: Any) -> None:
+def index(
+    model: str, input_file: str, out: str, id: str | None, as_json: bool, **flags: Any
+) -> None:
     """Embed a collection once, for `nlpkit search`."""
     reading = reading_from(flags)
     collection = nlpkit.Index(out, model, **settings_from(flags))
-    added = collection.add(input_file, track=terminal.counted, **reading)
-    terminal.err.print(f"Added {added} rows to {out}, which now has {len(collection)}")
+    before = len(collection)
+    given = collection.add(input_file, track=terminal.counted, id=id, **reading)
+    rows = len(collection)
+    added = max(rows - before, 0)
+    more = f", and replaced {given - added}" * (given > added)
+    terminal.err.print(f"Added {added} rows to {out}, which now has {rows}{more}")
     if as_json:
-        print_json({"path": out, "added": added, "rows": len(collection)})
+        print_json({"path": out, "added": added, "replaced": given - added, "rows": rows})
+
+
+@click.command(cls=DataCommand)
+@click.argument("folder", metavar="DIR")
+@click.argument("ids", nargs=-1, metavar="[ID]...")
+@options.input_file(required=False)
+@click.option("--id", metavar="COLUMN", help="The ids' column, if `nlpkit index` wasn't given it.")
+@options.moved_model
+@options.model
+@reporting
+def unindex(
+    folder: str,
+    ids: tuple[str, ...],
+    input_file: str | None,
+    id: str | None,
+    model: str | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Delete an index's rows that have each ID, or the ids in a file."""
+    from nlpkit.engine.inference.search.index import read_ids
+
+    if bool(ids) == bool(input_file):
+        raise NlpkitError("Give either ids or --input FILE.")
+    reading = reading_from(flags)
+    collection = nlpkit.Index(folder, model, **settings_from(flags))
+    wanted = read_ids(input_file, id or collection.id, **reading) if input_file else ids
+    deleted, rows = collection.delete(wanted, id), len(collection)
+    terminal.err.print(f"Deleted {deleted} rows from {folder}, which now has {rows}")
+    if as_json:
+        print_json({"path": folder, "deleted": deleted, "rows": rows})
 
 
 @click.command(cls=DataCommand)
@@ -141,7 +179,12 @@ def index(model: str, input_file: str, out: str, as_json: bool, **flags: Any) ->
 @options.input_file(required=False)
 @options.output
 @click.option("-k", "--top-k", "--k", "k", type=int, default=10, help="Results per query (10).")
-@click.option("--model", metavar="MODEL", help="Where the index's model is, if it has moved.")
+@click.option(
+    "--where", multiple=True, metavar="COLUMN=VALUE", help="Only such rows. Repeat for several."
+)
+@click.option("--rerank", metavar="MODEL", help="A cross-encoder that orders the best hits again.")
+@click.option("--candidates", type=click.IntRange(1), default=50, help="Hits to rerank (50).")
+@options.moved_model
 @options.model
 @reporting
 @_checking_output()
@@ -151,6 +194,9 @@ def search(
     input_file: str | None,
     output: str | None,
     k: int,
+    where: tuple[str, ...],
+    rerank: str | None,
+    candidates: int,
     model: str | None,
     as_json: bool,
     **flags: Any,
@@ -166,9 +212,14 @@ def search(
         outputs.refuse_unfit(output, inputs.records(), len(inputs))
     else:
         require_stdout()
+    wanted = options.conditions(where)
+    machine = {key: flags[key] for key in ("backend", "device", "precision")}
     collection = nlpkit.Index(folder, model, **settings_from(flags))
+    reranker = nlpkit.load(rerank, **machine) if rerank else None
     counts = collection.model.characters_embedded(inputs.rows(), "query")
-    found = collection.stream(inputs.rows(), k)
+    found = collection.stream(
+        inputs.rows(), k, where=wanted, rerank=reranker, candidates=candidates
+    )
     records = inputs.with_results(map(outputs.results_of, found, counts))
     if output:
         outputs.write_records(output, terminal.counted(records, len(inputs), lambda _: 1), "hits")
@@ -179,6 +230,46 @@ def search(
         for (query,), record in zip(inputs.rows(), records, strict=True):
             terminal.show_hits(query, record["output"])
         terminal.show_cut(inputs.cut, len(inputs))
+
+
+@click.command(cls=DataCommand)
+@click.argument("model")
+@options.input_file(required=True)
+@options.output
+@click.option("--threshold", type=float, default=0.95, help="The lowest cosine in a group (0.95).")
+@options.model
+@reporting
+@_checking_output(".jsonl", ".json", ".csv", ".tsv", ".xlsx")
+def duplicates(
+    model: str, input_file: str, output: str | None, threshold: float, as_json: bool, **flags: Any
+) -> None:
+    """Group the rows of a file that say nearly the same."""
+    from nlpkit.engine.data import outputs
+
+    if not output:
+        require_stdout()
+    reading = reading_from(flags)
+    loaded = nlpkit.load(model, **settings_from(flags))
+    groups = nlpkit.duplicates(
+        loaded, input_file, threshold=threshold, track=terminal.counted, **reading
+    )
+    repeats = sum(map(len, groups)) - len(groups)
+    if output:
+        records = (
+            outputs.with_results(
+                own["row"], {"group": n, "index": own["index"], "score": own["score"]}
+            )
+            for n, group in enumerate(groups, 1)
+            for own in group
+        )
+        outputs.write_records(output, records)
+    elif not as_json:
+        for n, group in enumerate(groups, 1):
+            terminal.show_hits(f"Group {n}", group)
+    written = f", written to {output}" * bool(output)
+    terminal.err.print(f"{repeats} rows repeat an earlier one, in {len(groups)} groups{written}")
+    if as_json:
+        print_json({"repeats": repeats} | ({"path": output} if output else {"groups": groups}))
 
 
 def _check_sources(texts: tuple[str, ...], input_file: str | None) -> None:
@@ -214,4 +305,4 @@ def _print_records(key: str, records: Iterable[dict[str, Any]]) -> None:
     echo("]}\n")
 
 
-COMMANDS = (predict, embed, index, search)
+COMMANDS = (predict, embed, index, unindex, search, duplicates)

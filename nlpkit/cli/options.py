@@ -1,6 +1,6 @@
 """The options that several commands take, and how their values reach the library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
@@ -52,6 +52,9 @@ columns = click.option(
     "--columns", metavar="A,B", help="Names, or numbers from 1, in the task's order."
 )
 output = click.option("--output", metavar="FILE", help=".jsonl, .json, .csv, .tsv, .xlsx or .txt.")
+moved_model = click.option(
+    "--model", metavar="MODEL", help="Where the index's model is, if it has moved."
+)
 machine = _together(
     click.option("--backend", metavar="torch|paddle", help="Default: the one that is installed."),
     click.option("--device", metavar="auto|cpu|gpu", help="auto takes a GPU if there is one."),
@@ -108,6 +111,17 @@ def reading_from(flags: dict[str, Any]) -> dict[str, Any]:
     taken = {key: flags.pop(key, None) for key in ("encoding", "header", "sheet")}
     given = {key: value for key, value in taken.items() if value is not None}
     return given | {"columns": flags.pop("columns")}
+
+
+def conditions(pairs: Iterable[str]) -> dict[str, list[str]]:
+    """Each column that --where names, with its values."""
+    found: dict[str, list[str]] = {}
+    for pair in pairs:
+        column, equals, value = pair.partition("=")
+        if not equals:
+            raise NlpkitError(f"--where takes COLUMN=VALUE, not '{pair}'.")
+        found.setdefault(column.strip(), []).append(value)
+    return found
 
 
 def settings_from(flags: dict[str, Any]) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -241,6 +242,8 @@ class EmbeddingTask(Task):
     dimension: int
     similarity = "cosine"
     """How two vectors are scored: cosine, dot, or minus the euclidean or manhattan distance."""
+    role_prompts: Mapping[str, str] = MappingProxyType({})
+    """Prompts by role that come before the model's own. An index keeps those that made it."""
 
     @abstractmethod
     def embed(self, texts: Sequence[str], batch_size: int, role: str | None = None) -> Array:
@@ -251,6 +254,10 @@ class EmbeddingTask(Task):
     ) -> list[int | None]:
         """How many characters `embed` reads of each text, or None where it reads them all."""
         return [None] * len(texts)
+
+    def passages(self, texts: Sequence[str]) -> list[list[tuple[int, int]]]:
+        """For each document, the start and end of each part that gets a vector in a search."""
+        return [[(0, len(text))] for text in texts]
 
     def metrics_for(self, references: Sequence[Any], chosen: Sequence[str]) -> Sequence[str]:
         """The metrics to apply to these references, given those that the settings name."""

@@ -16,8 +16,8 @@ from fastapi import FastAPI
 from nlpkit.core.backbone import Backbone
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine.files import user_path
-from nlpkit.engine.inference.index import Index
 from nlpkit.engine.inference.model import load
+from nlpkit.engine.inference.search.index import Index
 from nlpkit.engine.models.run_folder import RunFolder
 from nlpkit.engine.settings import keys, pick
 from nlpkit.serving.app import create_app

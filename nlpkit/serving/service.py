@@ -16,8 +16,8 @@ from nlpkit.core.settings import Settings
 from nlpkit.core.task import Column, Row
 from nlpkit.engine.data.cells import cell_text, row_characters
 from nlpkit.engine.data.readers import checked_rows
-from nlpkit.engine.inference.index import Index
 from nlpkit.engine.inference.model import Model
+from nlpkit.engine.inference.search.index import Index
 from nlpkit.serving.batcher import Batcher, Compute, QueueFullError, StoppedError
 from nlpkit.serving.guard import STOPPING, Refusal
 

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from heapq import nlargest
@@ -167,6 +167,21 @@ class Model:
 
         for chunk in _chunks(texts, [TEXT], _CHUNK_ROWS * self._chunks_at_once):
             yield np.asarray(self._shared(chunk, vectors), np.float32)
+
+    def embed_passages(self, texts: Sequence[str]) -> tuple[list[list[tuple[int, int]]], Array]:
+        """Each document's passages, as starts and ends, and a vector for every passage."""
+        spans = self.embedder.passages(texts)
+        parts = (text[a:b] for text, own in zip(texts, spans, strict=True) for a, b in own)
+        return spans, self.embed(parts, "document")
+
+    def prompted(self, prompts: Mapping[str, str]) -> "Model":
+        """The same model, which embeds with these prompts by role."""
+        if prompts == self.embedder.role_prompts:
+            return self
+        model = copy.copy(self)
+        model.embedder = copy.copy(self.embedder)
+        model.embedder.role_prompts = prompts
+        return model
 
     @property
     def dimension(self) -> int:

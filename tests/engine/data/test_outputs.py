@@ -93,7 +93,7 @@ def test_embed_and_search_say_which_texts_were_cut(tiny_bert, tmp_path):
     found = json.loads(invoke("search", tmp_path / "index", "--input", source, "--json").stdout)
     assert [own.get("characters_read") for own in found["results"]] == [read, None]
     nlpkit.Index(tmp_path / "index").add([LONG])
-    assert "characters_read" in invoke("search", tmp_path / "index", "你好").stdout
+    assert "characters_read" not in invoke("search", tmp_path / "index", "你好").stdout
 
 
 @pytest.mark.parametrize("command", ["predict", "embed", "search"])

@@ -39,7 +39,7 @@ def test_search_finds_the_highest_cosines(
     exact, encoder, titles, tmp_path, monkeypatch, backend_name
 ):
     if not exact:
-        monkeypatch.setattr("nlpkit.engine.inference.index._MOST_FOR_EXACT_SEARCH", 0)
+        monkeypatch.setattr("nlpkit.engine.inference.search.snapshot._MOST_FOR_EXACT_SEARCH", 0)
     model = nlpkit.load(encoder, precision="fp32", backend=backend_name)
     index = nlpkit.Index(tmp_path, model)
     assert (index.add(titles[:300]), len(index), index.add(titles[300:])) == (300, 300, 200)
@@ -97,7 +97,7 @@ def test_an_addition_that_is_stopped_adds_nothing(encoder, tmp_path, monkeypatch
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("nlpkit.engine.inference.index.replacing", stop)
+        patch.setattr("nlpkit.engine.inference.search.files.replacing", stop)
         index.add(["天地", "学习"])
     index.add(["红包"])
     assert {hit["text"] for hit in nlpkit.Index(tmp_path).search("天地")} == {"你好", "红包"}
@@ -197,13 +197,6 @@ def test_a_surrogate_never_gets_in(extra, encoder, tmp_path):
     with pytest.raises(NlpkitError, match="half of a character"):
         index.add([{"text": "你好"}, {"text": "红包", **extra}])
     assert len(index) == 0
-
-
-def test_a_hit_says_how_much_of_a_long_text_was_read(encoder, tmp_path):
-    index = nlpkit.Index(tmp_path, encoder, max_length=12)
-    index.add(["公司中标" * 9, "公司中标"])
-    read = {len(hit["text"]): hit.get("characters_read", "all") for hit in index.search("中标")}
-    assert read == {36: 10, 4: "all"}
 
 
 def sentence_model(encoder, folder, similarity):

@@ -1,5 +1,6 @@
 """From texts to vectors: prompts, length limits, windows and pooling."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from nlpkit.plugins.tasks.sentences.similarity import Similarity, unit_rows
 from nlpkit.plugins.tasks.windows import WindowedTask, Windows, WindowSettings
 
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+_STRIDE = 0.75
+"""The furthest that a passage starts after the one before it, as a share of its length."""
 
 
 class EmbeddingSettings(WindowSettings):
@@ -75,6 +78,19 @@ class Embedder(WindowedTask, EmbeddingTask):
         rows, prompt = [(text,) for text in self._prompted(texts, role)], self._prompt(role)
         counts = self.characters_framed(rows, self._limit(role))
         return [None if count is None else max(0, count - len(prompt)) for count in counts]
+
+    def passages(self, texts: Sequence[str]) -> list[list[tuple[int, int]]]:
+        """Passages overlap, so that a sentence on the border between two is whole in one."""
+        spans, limit = super().passages(texts), self._limit("document")
+        prompted = [(text,) for text in self._prompted(texts, "document")]
+        prompt = len(self.tokenizer.encode(self._prompted([""], "document"))[0])
+        room = max(self.room(limit=limit) - prompt, self.room(limit=limit) // 2)
+        for n, count in enumerate(self.characters_framed(prompted, limit)):
+            if count is not None and len(offsets := self.tokenizer.offsets(texts[n])) > room:
+                last = len(offsets) - room
+                starts = np.linspace(0, last, 1 + math.ceil(last / (room * _STRIDE))).astype(int)
+                spans[n] = [(offsets[s][0], offsets[s + room - 1][1]) for s in starts]
+        return spans
 
     def start_vectors(self, texts: Sequence[Windows], batch_size: int) -> Callable[[], Array]:
         read = self.backend.read_later

@@ -1,0 +1,1 @@
+"""Search a collection: its index, reranking, and rows that repeat each other."""
