@@ -64,8 +64,8 @@ class Task(TaskData, ABC):
     task_ids: ClassVar[int] = 0
     tokenizer_name: ClassVar[str] = "pretrained"
     decoder_name: ClassVar[str | None] = None
-    baseline_name: ClassVar[str] = "baseline"
-    output_kind: ClassVar[str | None] = None
+    baseline_name: str = "baseline"
+    output_kind: str | None = None
     """The kind of an output, if it isn't the reference column's. With neither, it is a label.
 
     "rewrite" and "continuation" are texts that the page shows beside their input.

@@ -12,5 +12,8 @@ def register_metrics(register: Register) -> None:
     register("cer", f"{__name__}.edits:CharacterErrorRate", "Character error rate; lower is better")
     register("accuracy", f"{__name__}.labels:Accuracy", "Share of right labels")
     register("f1", f"{__name__}.labels:F1", "F1: of entities or label sets, binary, or macro")
+    register("macro-f1", f"{__name__}.labels:MacroF1", "Mean of each label's or entity type's F1")
+    register("pearson", f"{__name__}.numbers:Pearson", "Linear correlation of numbers")
+    register("mae", f"{__name__}.numbers:MeanAbsoluteError", "Mean absolute error; lower is better")
     register("recall@1", f"{__name__}.edits:RecallAtOne", "Share of right texts that come first")
     register("spearman", f"{__name__}.spearman:Spearman", "Rank correlation of scores")
