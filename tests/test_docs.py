@@ -41,6 +41,8 @@ def users_folder(tmp_path, monkeypatch):
     table("sms.csv", ["disguised", "restored"], demo_rows("unilm-sms", 20))
     table("pairs.csv", ["text_a", "text_b", "label"], demo_rows("sentence-transformer", 40))
     table("labelled.tsv", ["text", "label"], demo_rows("classify", 40), "\t")
+    faq = [(1, "怎么办理信用卡", "到网点办理", "信用卡"), (2, "宽带怎么续费", "网上续费", "宽带")]
+    table("faq.csv", ["id", "question", "answer", "topic"], faq)
     table("titles.csv", ["title", "year"], [("污水处理项目中标", 2020), ("股东减持", 2021)])
 
     texts = [[path.read_text("utf-8")] for path in tmp_path.iterdir()]

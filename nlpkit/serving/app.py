@@ -13,6 +13,7 @@ from nlpkit.serving.batcher import Batcher
 from nlpkit.serving.completions import Completions
 from nlpkit.serving.guard import PAGE_FILES, Guard, Refusal, problem
 from nlpkit.serving.routes import PredictResponse, Routes
+from nlpkit.serving.searches import Searches
 from nlpkit.serving.service import Served, ServerSettings
 
 _PAGE_POLICY = (
@@ -34,7 +35,11 @@ def create_app(
     app.post("/predict", response_model=PredictResponse, response_model_exclude_unset=True)(
         routes.predict
     )
-    app.post("/search", response_model_exclude_unset=True)(routes.search)
+    searches = Searches(served, batcher, limits)
+    app.post("/search", response_model_exclude_unset=True)(searches.search)
+    app.post("/index")(searches.index)
+    app.post("/unindex")(searches.unindex)
+    app.post("/duplicates")(searches.duplicates)
     app.post("/v1/embeddings")(routes.embeddings)
     app.post("/v1/chat/completions")(completions.chat_completions)
     app.post("/v1/completions")(completions.completions)

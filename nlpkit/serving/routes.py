@@ -1,4 +1,4 @@
-"""The routes that predict, search and embed, and that describe the server."""
+"""The routes that predict and embed, and that describe the server."""
 
 import asyncio
 import base64
@@ -19,16 +19,13 @@ from nlpkit.engine.inference.model import TEXT, Model
 from nlpkit.serving.events import Feed, Outlet, event_stream
 from nlpkit.serving.service import Served, Service
 
-_HIT_COST = 4
-"""Fetching and measuring one hit's row, counted in characters of a query."""
 
-
-class _Request(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
     model: str | None = Field(None, description="Needed only if several could answer")
 
 
-class PredictRequest(_Request):
+class PredictRequest(Body):
     inputs: str | list[str | list[Any] | dict[str, Any]] = Field(
         validation_alias=AliasChoices("inputs", "input", "texts", "text", "messages"),
         description="A text, or a list of texts or of rows. A row is a list or an object, with a "
@@ -40,7 +37,7 @@ class PredictRequest(_Request):
     stream: bool = Field(False, description="Send one input's text as it comes, as events")
 
 
-class _Response(BaseModel):
+class Reply(BaseModel):
     model: str
     characters_read: list[int | None] = Field(
         default_factory=list,
@@ -48,20 +45,11 @@ class _Response(BaseModel):
     )
 
 
-class PredictResponse(_Response):
+class PredictResponse(Reply):
     outputs: list[Any]
 
 
-class SearchRequest(_Request):
-    queries: str | list[str] = Field(validation_alias=AliasChoices("queries", "query"))
-    k: int = Field(10, ge=1, le=100)
-
-
-class SearchResponse(_Response):
-    results: list[list[dict[str, Any]]]
-
-
-class EmbeddingsRequest(_Request):
+class EmbeddingsRequest(Body):
     input: str | list[str]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -123,21 +111,6 @@ class Routes(Service):
 
         return await event_stream(events())
 
-    async def search(self, request: SearchRequest, client: Request) -> SearchResponse:
-        """Each query's nearest rows, best first."""
-        name, served = self._choose(request.model, lambda own: own.index is not None)
-        if (index := served.index) is None:
-            raise NlpkitError(f"{name} is not an index. Serve a folder that `nlpkit index` made.")
-
-        def compute(batch: list[Any]) -> list[Any]:
-            read = index.model.characters_embedded(batch, "query")
-            return list(zip(index.search(batch, request.k), read, strict=True))
-
-        rows, kind = self._rows(request.queries, [TEXT]), (name, "search", request.k)
-        costs = [row_characters(row) + _HIT_COST * request.k for row in rows]
-        answers = await self._compute(client, kind, compute, rows, costs)
-        return SearchResponse(model=name, results=[hits for hits, _ in answers], **_if_cut(answers))
-
     async def embeddings(self, request: EmbeddingsRequest, client: Request) -> JSONResponse:
         """The same request and reply as OpenAI's. The vectors are those of `nlpkit embed`."""
         name, served = self._choose(
@@ -175,7 +148,7 @@ def _streamed(model: Model, row: Row, outlet: Outlet) -> tuple[str, int | None] 
 
 def _prediction(name: str, answers: Sequence[tuple[Any, int | None]]) -> PredictResponse:
     outputs = [output for output, _ in answers]
-    return PredictResponse(model=name, outputs=outputs, **_if_cut(answers))
+    return PredictResponse(model=name, outputs=outputs, **if_cut(answers))
 
 
 def _decoding_changes(request: PredictRequest, name: str, model: Model) -> dict[str, Any]:
@@ -199,7 +172,7 @@ def _decoding_changes(request: PredictRequest, name: str, model: Model) -> dict[
     return changes
 
 
-def _if_cut(answers: Sequence[tuple[Any, int | None]]) -> dict[str, Any]:
+def if_cut(answers: Sequence[tuple[Any, int | None]]) -> dict[str, Any]:
     counts = [count for _, count in answers]
     return {"characters_read": counts} if any(count is not None for count in counts) else {}
 

@@ -29,6 +29,7 @@ class ServerSettings(Settings):
     max_batch: PositiveInt = Field(256, description="Inputs in one request")
     max_text: PositiveInt = Field(20_000, description="Characters in one text")
     max_queue: PositiveInt = Field(2048, description="Inputs accepted and not yet answered")
+    writable: bool = Field(False, description="Let clients add, replace and delete an index's rows")
     read_seconds: PositiveFloat = Field(30, description="Time for a client to send a request")
     grace_seconds: NonNegativeFloat = Field(
         8, description="Time to finish accepted requests after Ctrl-C or SIGTERM"
@@ -57,13 +58,20 @@ class Served:
         return bool(task.decoder) and [own.kind for own in task.input_columns] == ["messages"]
 
 
+def failure(error: Exception) -> HTTPException:
+    logger.error("A request failed: %r", error)
+    return HTTPException(500, "The model failed on this request.")
+
+
 class Service:
     def __init__(
         self, served: Mapping[str, Served], batcher: Batcher, limits: ServerSettings
     ) -> None:
         self._served, self._batcher, self._limits = served, batcher, limits
 
-    def _choose(self, name: str | None, suits: Callable[[Served], bool]) -> tuple[str, Served]:
+    def _choose(
+        self, name: str | None, suits: Callable[[Served], bool], field: str = "model"
+    ) -> tuple[str, Served]:
         served = self._served
         names = suitable = [key for key, own in served.items() if suits(own)] or list(served)
         if name is not None:
@@ -71,9 +79,9 @@ class Service:
             names = names or [key for key, own in served.items() if name == own.model.name]
         if len(names) != 1:
             fault = "Several models could answer" if names else f"There is no model {name!r:.80}"
-            choices = f'{fault}. Give a "model", one of: {", ".join(suitable)}.'
+            choices = f'{fault}. Give a "{field}", one of: {", ".join(suitable)}.'
             status, code = (400, None) if names else (404, "model_not_found")
-            raise Refusal(status, choices, "model", code)
+            raise Refusal(status, choices, field, code)
         return names[0], self._served[names[0]]
 
     def _rows(self, inputs: Any, columns: Sequence[Column], each: int = 1) -> list[Row]:
@@ -121,7 +129,6 @@ class Service:
         except (NlpkitError, Refusal):
             raise
         except Exception as error:
-            logger.error("A request failed: %r", error)
-            raise HTTPException(500, "The model failed on this request.") from error
+            raise failure(error) from error
         finally:
             gone.cancel()
