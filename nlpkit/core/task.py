@@ -49,6 +49,8 @@ class TaskState:
 
     The model is refused until the user gives that value.
     """
+    weight_folders: tuple[str, ...] = ()
+    """A published model's subfolders whose weights the engine adds to `weights`, as FOLDER.NAME."""
 
 
 class Task(TaskData, ABC):
@@ -208,6 +210,8 @@ class Export:
     checkpoint: Checkpoint
     json_files: dict[str, Any] = field(default_factory=dict)
     closes_texts: bool = True
+    weight_files: dict[str, dict[str, Array]] = field(default_factory=dict)
+    """Further safetensors files, by their paths within the folder."""
 
 
 class PretrainingTask(Task):
