@@ -260,11 +260,11 @@ def test_kernels_are_stored_load_alone_and_are_made_again_if_damaged(backend_nam
 
 NUMBA_ON_DEMAND = """
 import os, sys
-from unittest.mock import patch
 from click.testing import CliRunner
 from nlpkit.cli import main
 from nlpkit.engine.settings import TrainingSettings
 from nlpkit.engine.training.step import Trainer
+from simulated import simulated_gpu
 from support import make_backend, make_task
 
 name, model, folder = sys.argv[1], os.environ["MODEL"], os.environ["FOLDER"]
@@ -279,13 +279,12 @@ command("check", "unilm-sms", "--train", f"{folder}/rows.tsv", "--backbone", mod
 command("export", model, "--to", "sentence-transformers", "--out", f"{folder}/exported")
 embed = "embed", model, "--input", f"{folder}/texts.txt", "--output", f"{folder}/texts.npy"
 command(*embed, "--device", "cpu", "--set", "kernels=false")
-task = make_task("unilm-sms", model, make_backend(name, precision="auto"))
+precision = "bf16" if name == "torch" else "fp32"  # On AMD, torch trains fp32 with a kernel.
+task = make_task("unilm-sms", model, make_backend(name, precision=precision))
 recipe = TrainingSettings(max_steps=2, batch_size=1)
 list(Trainer(task, task.encode([("你好", "你好学习")]), recipe))
 report("train")
-kind = type(task.backend)
-with patch.object(kind, "_has_gpu"), patch.object(sys.modules[name], "set_device", create=True):
-    ops = kind("gpu", "fp32")
+ops = simulated_gpu(name)
 with ops.inference():
     ops.cache(1)
 report("gpu")
