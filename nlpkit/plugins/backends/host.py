@@ -40,7 +40,7 @@ def aligned(shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 class HugePages:
-    """Memory for packed weights, which stream a third faster from 2 MB pages than from 4 KB ones.
+    """Memory for packed weights, which can stream faster from 2 MB pages than from 4 KB ones.
 
     Most weights are smaller than a page, so they share slabs. A slab is freed with its last one.
     """
