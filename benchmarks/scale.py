@@ -211,8 +211,11 @@ def serve(model, folder, count=10_000):
 def search(model, folder):
     index = nlpkit.Index(folder, model)
     started = time.perf_counter()
-    index.add(list(spliced(100_000)))
+    index.add([{"id": n, "text": text} for n, text in enumerate(spliced(100_000))], id="id")
     print(f"Indexed 100,000 rows in {time.perf_counter() - started:.0f} s")
+    started = time.perf_counter()
+    index.add([{"id": n * 1000, "text": text} for n, text in enumerate(spliced(100, seed=2))])
+    print(f"Replaced 100 of them in {time.perf_counter() - started:.1f} s")
     queries = list(spliced(200, seed=1))
     for name, work in (("Embedding", index.model.embed), ("Searching for", index.search)):
         times = []

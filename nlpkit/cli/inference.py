@@ -101,18 +101,21 @@ def predict(
 @click.argument("model")
 @options.input_file(required=True)
 @click.option("--output", required=True, metavar="FILE.npy")
+@click.option("--role", type=click.Choice(["query", "document"]), help="Use its prompt.")
 @options.model
 @reporting
 @_checking_output(".npy")
 @on_devices
-def embed(model: str, input_file: str, output: str, as_json: bool, **flags: Any) -> None:
+def embed(
+    model: str, input_file: str, output: str, role: str | None, as_json: bool, **flags: Any
+) -> None:
     """Write a vector for each row of a file."""
     from nlpkit.engine.inference import bulk
     from nlpkit.engine.inference.model import read_texts
 
     inputs = bulk.Inputs(read_texts(input_file, **reading_from(flags)))
     loaded = nlpkit.load(model, **settings_from(flags))
-    bulk.embed_to_file(loaded, inputs, output, terminal.counted)
+    bulk.embed_to_file(loaded, inputs, output, terminal.counted, role)
     terminal.err.print(f"Wrote {len(inputs)} vectors of {loaded.dimension} numbers to {output}")
     terminal.show_cut(inputs.cut, len(inputs))
     if as_json:

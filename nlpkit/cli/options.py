@@ -14,6 +14,7 @@ _NOT_SETTINGS = {
     *("task", "model", "models", "path", "on_step", "overwrite", "to"),
     *("predictions", "references", "host", "port", "api_key", "announce"),
 }
+_READING = ("encoding", "header", "sheet", "corpus", "corpus_column")
 
 
 class DataCommand(click.Command):
@@ -27,7 +28,7 @@ class DataCommand(click.Command):
         return super().parse_args(ctx, args)
 
     def why_once(self, option: click.Parameter) -> str | None:
-        if option.name in ("train", "dev", "test", "data", "input_file"):
+        if option.name in ("train", "dev", "test", "data", "input_file", "corpus"):
             return "To read several files, put them in a folder and give that."
         return "It takes one file." if (option.metavar or "").startswith("FILE") else None
 
@@ -54,6 +55,10 @@ columns = click.option(
 output = click.option("--output", metavar="FILE", help=".jsonl, .json, .csv, .tsv, .xlsx or .txt.")
 moved_model = click.option(
     "--model", metavar="MODEL", help="Where the index's model is, if it has moved."
+)
+corpus = _together(
+    click.option("--corpus", metavar="FILE", help="Texts to search. Default: the data's own."),
+    click.option("--corpus-column", metavar="NAME", help="The column that holds them."),
 )
 machine = _together(
     click.option("--backend", metavar="torch|paddle", help="Default: the one that is installed."),
@@ -108,7 +113,7 @@ def parts(several: bool) -> Callable[[Command], Command]:
 
 def reading_from(flags: dict[str, Any]) -> dict[str, Any]:
     """Remove and return the flags that say how a file is read."""
-    taken = {key: flags.pop(key, None) for key in ("encoding", "header", "sheet")}
+    taken = {key: flags.pop(key, None) for key in _READING}
     given = {key: value for key, value in taken.items() if value is not None}
     return given | {"columns": flags.pop("columns")}
 

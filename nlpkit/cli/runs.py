@@ -86,6 +86,7 @@ def compare(task: str, as_json: bool, **flags: Any) -> None:
 @click.command(cls=DataCommand)
 @click.argument("model")
 @click.option("--data", required=True, metavar="FILE", help="Inputs and references.")
+@options.corpus
 @options.task
 @options.metric
 @options.decoder

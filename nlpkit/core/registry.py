@@ -1,5 +1,6 @@
 """Look up the classes that the installed plugins offer, and the data in registry.toml."""
 
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
@@ -108,7 +109,14 @@ class Registry:
         self._entries += offered
 
     def has(self, kind: str, name: str) -> bool:
-        return any(entry.name == name for entry in self.entries(kind))
+        return bool(self._named(kind, name))
+
+    def _named(self, kind: str, name: str) -> list[Entry]:
+        exact, general = (
+            [entry for entry in self.entries(kind) if entry.name == own]
+            for own in (name, re.sub(r"@[1-9][0-9]*$", "@k", name))
+        )
+        return exact or general
 
     def usable(self, kind: str) -> Iterator[tuple[str, Any]]:
         """Yield the name and class of every entry that can be imported."""
@@ -120,11 +128,17 @@ class Registry:
         return [entry for entry in self._entries if entry.kind == kind]
 
     def load(self, kind: str, name: str) -> Any:
-        """Import and return the class registered as `name`."""
-        return self.entry(kind, name).load()
+        """Import and return the class registered as `name`.
+
+        A class registered as NAME@k is also found as NAME@10, say, and then has that number as `k`.
+        """
+        found = (entry := self.entry(kind, name)).load()
+        if entry.name == name:
+            return found
+        return type(found.__name__, (found,), {"k": int(name.rpartition("@")[2])})
 
     def entry(self, kind: str, name: str) -> Entry:
-        found = [entry for entry in self.entries(kind) if entry.name == name]
+        found = self._named(kind, name)
         if not found:
             raise unknown_name(kind, name, (entry.name for entry in self.entries(kind)))
         if len(found) > 1:

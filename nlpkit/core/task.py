@@ -240,6 +240,14 @@ class PretrainingTask(Task):
         return []
 
 
+@dataclass(frozen=True)
+class Retrieval:
+    answers: dict[str, list[str]]
+    """Each query's right texts."""
+    others: Sequence[str] = ()
+    """Further texts to search among."""
+
+
 class EmbeddingTask(Task):
     """A task that gives texts vectors of its own."""
 
@@ -267,12 +275,14 @@ class EmbeddingTask(Task):
         """The metrics to apply to these references, given those that the settings name."""
         return chosen
 
-    def retrieve(
-        self,
-        inputs: Sequence[Row],
-        references: Sequence[Any],
-        embed: Callable[[Sequence[str], str | None], Array],
-        calibrate: bool,
-    ) -> list[Any] | None:
-        """Outputs to score that come from searching all the references, or None to predict."""
+    def retrieval(self, rows: Sequence[Row], metrics: Sequence[str]) -> Retrieval | None:
+        """The search by which these rows are scored, or None if they are scored by predicting.
+
+        `metrics` are those that the user or the run has chosen, if any.
+        """
         return None
+
+    def calibrate_search(
+        self, rows: Sequence[Row], embed: Callable[[Sequence[str], str | None], Array]
+    ) -> None:
+        """As `calibrate`, for rows that are scored by a search."""

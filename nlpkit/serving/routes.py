@@ -53,6 +53,7 @@ class EmbeddingsRequest(Body):
     input: str | list[str]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    role: Literal["query", "document"] | None = Field(None, description="Use this role's prompt")
     user: str | None = None
 
 
@@ -122,10 +123,10 @@ class Routes(Service):
 
         def compute(batch: list[Any]) -> list[Any]:
             counts = map(len, model.task.tokenizer.encode([text for (text,) in batch]))
-            read = model.characters_embedded(batch)
-            return list(zip(model.embed(batch), counts, read, strict=True))
+            read = model.characters_embedded(batch, request.role)
+            return list(zip(model.embed(batch, request.role), counts, read, strict=True))
 
-        answers = await self._compute(client, (name, "embed"), compute, rows)
+        answers = await self._compute(client, (name, "embed", request.role), compute, rows)
         as_text = request.encoding_format == "base64"
         data = [
             {"object": "embedding", "index": n, "embedding": _encoded(vector, as_text)}

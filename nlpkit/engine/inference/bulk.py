@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -78,17 +79,20 @@ def predict_to_file(model: Model, inputs: Inputs, output: str | Path, track: Tra
     _run(kind, model, inputs, output, compute, to_bytes, json.loads, write)
 
 
-def embed_to_file(model: Model, inputs: Inputs, output: str | Path, track: Track) -> None:
+def embed_to_file(
+    model: Model, inputs: Inputs, output: str | Path, track: Track, role: str | None = None
+) -> None:
     def write(chunks: Iterable[Any]) -> None:
         outputs.write_vectors(output, track(chunks, len(inputs)), (len(inputs), model.dimension))
 
     def from_bytes(data: bytes) -> Any:
         return np.frombuffer(data, np.float32).reshape(-1, model.dimension)
 
-    for n, count in enumerate(model.characters_embedded(inputs.rows()), 1):
+    for n, count in enumerate(model.characters_embedded(inputs.rows(), role), 1):
         inputs.note(n, count)
-    to_bytes = np.ndarray.tobytes
-    _run("vectors", model, inputs, output, model.embed_chunks, to_bytes, from_bytes, write)
+    to_bytes, compute = np.ndarray.tobytes, partial(model.embed_chunks, role=role)
+    kind = f"{role} vectors" if role else "vectors"
+    _run(kind, model, inputs, output, compute, to_bytes, from_bytes, write)
 
 
 def _run(

@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from heapq import nlargest
 from itertools import chain
 from pathlib import Path
@@ -16,7 +16,7 @@ import numpy as np
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.core.registry import registry
-from nlpkit.core.task import Column, EmbeddingTask, PretrainingTask, Row, Task, TaskState
+from nlpkit.core.task import Column, EmbeddingTask, PretrainingTask, Retrieval, Row, Task, TaskState
 from nlpkit.core.tokens import Array
 from nlpkit.engine.data.cells import cell_text, row_characters
 from nlpkit.engine.data.columns import UNLABELLED, ColumnChoice
@@ -24,6 +24,7 @@ from nlpkit.engine.data.conversations import is_conversation
 from nlpkit.engine.data.formats.python_rows import plain
 from nlpkit.engine.data.outputs import N_BEST, results_of, with_count
 from nlpkit.engine.data.readers import Data, Rows, checked_rows, input_dataset, labelled_rows
+from nlpkit.engine.evaluation import ranking
 from nlpkit.engine.evaluation.mistakes import find_mistakes
 from nlpkit.engine.evaluation.results import Evaluation
 from nlpkit.engine.evaluation.scoring import apply_metrics, metric_inputs, mismatch
@@ -31,6 +32,8 @@ from nlpkit.engine.models.loading import load_task
 from nlpkit.engine.settings import Choices, choose, make_metrics, pick
 
 logger = logging.getLogger(__name__)
+
+Embed = Callable[[Sequence[str], str | None], Array]
 
 TEXT = Column("text", ("sentence", "query", "title", "content", "input", "文本", "标题", "内容"))
 
@@ -168,11 +171,13 @@ class Model:
         for chunk in _chunks(texts, [TEXT], _CHUNK_ROWS * self._chunks_at_once):
             yield np.asarray(self._shared(chunk, vectors), np.float32)
 
-    def embed_passages(self, texts: Sequence[str]) -> tuple[list[list[tuple[int, int]]], Array]:
+    def embed_passages(
+        self, texts: Sequence[str], embed: Embed | None = None
+    ) -> tuple[list[list[tuple[int, int]]], Array]:
         """Each document's passages, as starts and ends, and a vector for every passage."""
         spans = self.embedder.passages(texts)
         parts = (text[a:b] for text, own in zip(texts, spans, strict=True) for a, b in own)
-        return spans, self.embed(parts, "document")
+        return spans, (embed or self.embed)(list(parts), "document")
 
     def prompted(self, prompts: Mapping[str, str]) -> "Model":
         """The same model, which embeds with these prompts by role."""
@@ -197,10 +202,44 @@ class Model:
         facts = {key: value for key, value in task.facts.items() if key == "long_texts"}
         return kind(settings, task.backbone, task.tokenizer, None, TaskState(facts=facts))
 
-    def evaluate(self, data: Data, columns: ColumnChoice = None, **reading: Any) -> Evaluation:
-        """Score a file, or rows of inputs and reference."""
+    def evaluate(
+        self,
+        data: Data,
+        columns: ColumnChoice = None,
+        *,
+        corpus: Data | None = None,
+        corpus_column: ColumnChoice = None,
+        **reading: Any,
+    ) -> Evaluation:
+        """Score a file, or rows of inputs and reference. Queries search the `corpus`, if given."""
         rows = labelled_rows(data, type(self.task), columns, **reading)
-        return self.evaluate_rows(rows, strict=True)
+        if corpus is None:
+            return self.evaluate_rows(rows, strict=True)
+        if not (retrieval := self._retrieval(rows)):
+            raise NlpkitError(
+                "A corpus is searched by an embedding model, for rows of a query and its right "
+                "text that have no label. Leave out --corpus."
+            )
+        answer = self.task.columns[1]
+        column = Column(TEXT.name, ("content", answer.name, *answer.aliases, *TEXT.aliases))
+        texts = input_dataset(corpus, [column], [], corpus_column).rows()
+        return self._search(retrieval, (text for (text,) in texts), self.embed)
+
+    def _retrieval(self, rows: list[Row]) -> Retrieval | None:
+        if not isinstance(task := self.task, EmbeddingTask):
+            return None
+        chosen = self.choices.model.metric if "metric" in self.choices.values else []
+        return task.retrieval(task.expand(rows, task.settings), chosen)
+
+    def _search(
+        self, retrieval: Retrieval, corpus: Iterable[str] | None, embed: Embed
+    ) -> Evaluation:
+        metrics = self.metrics_for(list(retrieval.answers.values()))
+        queries, documents = list(retrieval.answers), ranking.documents_of(retrieval, corpus)
+        vectors, passages = embed(queries, "query"), partial(self.embed_passages, embed=embed)
+        search = partial(ranking.nearest, self.embedder.similarity, vectors, documents, passages)
+        cut = sum(count is not None for count in self.characters_embedded(queries, "query"))
+        return ranking.evaluate_search(retrieval, documents, metrics, search, cut)
 
     def metrics_for(self, references: Sequence[Any]) -> dict[str, Metric]:
         names = self.choices.model.metric
@@ -224,6 +263,9 @@ class Model:
         return len(self.questions(rows)[0])
 
     def questions(self, rows: list[Row]) -> tuple[list[Row], list[Any]]:
+        if retrieval := self._retrieval(rows):
+            self.metrics_for(answers := list(retrieval.answers.values()))
+            return [(query, own[0]) for query, own in retrieval.answers.items()], answers
         inputs, references = self.task.questions(self.task.expand(rows, self.task.settings))
         references = plain(references)
         if (found := len(inputs[0])) != (needed := len(self.task.input_columns)):
@@ -246,18 +288,17 @@ class Model:
         task = self.task
         if task.self_supervised:
             return self._measure(cast(PretrainingTask, task), rows)
+        if retrieval := self._retrieval(rows):
+            embed = _remembering(self.embed) if calibrate else self.embed
+            if calibrate:
+                self.embedder.calibrate_search(task.expand(rows, task.settings), embed)
+            return self._search(retrieval, None, embed)
         inputs, references = self.questions(rows)
         metrics = self.metrics_for(references)
-        outputs = None
-        if isinstance(task, EmbeddingTask):
-            outputs = task.retrieve(inputs, references, self.embed, calibrate)
-        if outputs is None:
-            chunks = map(self._outputs, self._input_chunks(inputs))
-            outputs = [self._scored_part(output, metrics) for own in chunks for output in own]
-            outputs = task.calibrate(outputs, references) if calibrate else outputs
-            counts = self.characters_read(inputs)
-        else:
-            counts = self.characters_embedded([row[0] for row in inputs], "query")
+        chunks = map(self._outputs, self._input_chunks(inputs))
+        outputs = [self._scored_part(output, metrics) for own in chunks for output in own]
+        outputs = task.calibrate(outputs, references) if calibrate else outputs
+        counts = self.characters_read(inputs)
         if problem := mismatch(metrics, outputs, references, task.facts.get("labels", ())):
             if strict:
                 raise NlpkitError(f"{problem} Use the model's names for them, or pass --columns.")
@@ -347,6 +388,18 @@ class Model:
                 raise NlpkitError("Out of memory. Lower max_length, or use a smaller model.")
             self.batch_size = min(self.batch_size, max(len(rows), _BATCH_ROWS)) // 2
             logger.warning("Out of memory: predict_batch_size is now %d.", self.batch_size)
+
+
+def _remembering(embed: Embed) -> Embed:
+    """Fitting a threshold and searching need mostly the same vectors."""
+    known: dict[tuple[str, str | None], Array] = {}
+
+    def remembered(texts: Sequence[str], role: str | None) -> Array:
+        new = [text for text in dict.fromkeys(texts) if (text, role) not in known]
+        known.update(zip(((text, role) for text in new), embed(new, role), strict=True))
+        return np.stack([known[text, role] for text in texts])
+
+    return remembered
 
 
 def _chunks(

@@ -15,5 +15,7 @@ def register_metrics(register: Register) -> None:
     register("macro-f1", f"{__name__}.labels:MacroF1", "Mean of each label's or entity type's F1")
     register("pearson", f"{__name__}.numbers:Pearson", "Linear correlation of numbers")
     register("mae", f"{__name__}.numbers:MeanAbsoluteError", "Mean absolute error; lower is better")
-    register("recall@1", f"{__name__}.edits:RecallAtOne", "Share of right texts that come first")
+    register("recall@k", f"{__name__}.ranking:Recall", "Share of right texts in the first k hits")
+    register("mrr@k", f"{__name__}.ranking:ReciprocalRank", "1 / the first right hit's rank, to k")
+    register("ndcg@k", f"{__name__}.ranking:Ndcg", "Right hits in the first k, weighted by rank")
     register("spearman", f"{__name__}.spearman:Spearman", "Rank correlation of scores")

@@ -19,19 +19,6 @@ class ExactMatch(Metric):
         return {"exact-match": fmean(p in r for p, r in zip(predictions, references, strict=True))}
 
 
-class RecallAtOne(Metric):
-    """A prediction is a query's first hit, and a reference lists the query's right texts."""
-
-    takes = str
-    several_references = True
-
-    def compute(
-        self, predictions: Sequence[str], references: Sequence[Sequence[str]]
-    ) -> dict[str, float]:
-        queries = zip(predictions, references, strict=True)
-        return {"recall@1": fmean((hit in right) / len(set(right)) for hit, right in queries)}
-
-
 class CharacterErrorRate(Metric):
     higher_is_better = False
     most_characters = MOST_CHARACTERS

@@ -10,6 +10,7 @@ from nlpkit import NlpkitError
 TASK = "sentence-transformer"
 BRIEFLY = {"max_steps": 1, "lr": 1e-9, "precision": "fp32"}
 TEXTS = [CHARACTERS[n : n + 6] for n in range(0, 28, 2)]
+RANKING = ["ndcg@10", "mrr@10", "recall@1", "recall@10"]
 POSITIVE = [(text, text[1:] + "好") for text in TEXTS]
 LABELLED = [row for a in TEXTS for row in ((a, a, "1"), (a, "abc", "0"))]
 
@@ -86,12 +87,11 @@ def test_positive_pairs_get_the_recall_of_a_search(similarity, lively_bert):
         {a: a for a in right}, {b: b for _, b in rows}, right, write_csv=False
     )
     theirs = peer.SentenceTransformer(str(lively_bert), device="cpu", similarity_fn_name=similarity)
-    wanted = evaluator(theirs)[f"{similarity}_recall@1"]
-    with pytest.raises(NlpkitError, match="add --metric recall@1"):
-        nlpkit.load(lively_bert).evaluate(rows)
-    ours = nlpkit.load(lively_bert, precision="fp32", similarity=similarity, metric="recall@1")
+    scores = evaluator(theirs)
+    wanted = {name: scores[f"{similarity}_{name}"] for name in RANKING}
+    ours = nlpkit.load(lively_bert, precision="fp32", similarity=similarity)
     evaluation = ours.evaluate(rows)
-    assert evaluation.metrics == pytest.approx({"recall@1": wanted}) and 0 < wanted < 1
+    assert evaluation.metrics == pytest.approx(wanted) and 0 < wanted["recall@1"] < 1
     assert evaluation.rows == len(right)
 
 
@@ -100,7 +100,7 @@ def test_the_default_metrics_follow_the_rows(lively_bert, tmp_path):
     result = nlpkit.run(
         TASK, train, POSITIVE, LABELLED, backbone=lively_bert, out=tmp_path, **BRIEFLY
     )
-    assert list(result.metrics) == ["recall@1"]
+    assert list(result.metrics) == RANKING
     assert list(result.test.metrics) == ["accuracy", "f1", "spearman"]
     model = nlpkit.load(tmp_path, precision="fp32")
     assert np.mean([output["label"] == "similar" for output in model.predict(POSITIVE)]) > 0.5

@@ -106,9 +106,9 @@ def test_the_old_spelling_and_a_module_that_we_lack(peer, lively_bert, tmp_path,
     )
     theirs = peer.SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
     np.testing.assert_allclose(load(folder, backend_name).embed(TEXTS), theirs, atol=1e-4)
-    kinds["2_Dense"] = "Dense"
+    kinds["2_LSTM"] = "LSTM"
     write_modules()
-    with pytest.raises(NlpkitError, match="Dense"):
+    with pytest.raises(NlpkitError, match="LSTM"):
         load(folder, backend_name)
 
 
@@ -215,7 +215,8 @@ def test_each_shape_trains_a_matcher(shape, settings, tiny_bert, tmp_path, backe
         backend=backend_name,
         **settings,
     )
-    wanted = {"scored": ["spearman"], "positive": ["recall@1"]}
+    ranking = ["ndcg@10", "mrr@10", "recall@1", "recall@10"]
+    wanted = {"scored": ["spearman"], "positive": ranking, "triplets": ranking}
     assert list(result.metrics) == wanted.get(shape, ["accuracy", "f1", "spearman"])
     model = nlpkit.load(result.path)
     unseen = topical_rows(50, 1)

@@ -14,10 +14,16 @@ from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import unknown_name
 from nlpkit.core.task import EmbeddingTask, Export, TaskState
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.similarity import Similarity, unit_rows
 from nlpkit.plugins.tasks.encoding import Framed
-from nlpkit.plugins.tasks.sentences.folder import ROLE_LENGTHS, read_recipe, recipe_files
+from nlpkit.plugins.tasks.sentences.folder import (
+    ROLE_LENGTHS,
+    ROLES,
+    card_prompts,
+    read_recipe,
+    recipe_files,
+)
 from nlpkit.plugins.tasks.sentences.pooling import pool
-from nlpkit.plugins.tasks.sentences.similarity import Similarity, unit_rows
 from nlpkit.plugins.tasks.windows import WindowedTask, Windows, WindowSettings
 
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
@@ -37,12 +43,17 @@ class EmbeddingSettings(WindowSettings):
     )
     prompt: str | None = Field(None, description="Text put before every input")
     prompt_name: str | None = Field(None, description="One of the model's own prompts")
+    query_prompt: str | None = Field(None, description="Text put before every query")
+    document_prompt: str | None = Field(None, description="Text put before every document")
 
 
 class Embedder(WindowedTask, EmbeddingTask):
     @classmethod
     def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
-        return TaskState(facts=read_recipe(folder), trained=True)
+        facts = read_recipe(folder)
+        if not any(facts.get("prompts", {}).values()):
+            facts |= card_prompts(folder, checkpoint.config.get("vocab_size"))
+        return TaskState(facts=facts, trained=True)
 
     def build(self) -> None:
         settings, facts = self.settings, self.facts
@@ -50,12 +61,18 @@ class Embedder(WindowedTask, EmbeddingTask):
         facts["pooling"] = (
             [settings.pooling] if settings.pooling else facts.get("pooling", ["mean"])
         )
-        for name in ("normalize", "similarity", "max_length", "prompt", "prompt_name"):
+        by_role = {role: f"{role}_prompt" for role in ROLES}
+        if settings.prompt is not None or settings.prompt_name:
+            for name in by_role.values():
+                facts.pop(name, None)
+        prompts = ("prompt", "prompt_name", *by_role.values())
+        for name in ("normalize", "similarity", "max_length", *prompts):
             if getattr(settings, name) is not None:
                 facts[name] = getattr(settings, name)
         for name in ROLE_LENGTHS if settings.max_length else ():
             facts.pop(name, None)
         self.similarity = facts.get("similarity", "cosine")
+        self.role_prompts = {role: facts[name] for role, name in by_role.items() if name in facts}
         self.width = self.backbone.width * len(facts["pooling"])
         self.dimension = min(facts.get("truncate_dim") or self.width, self.width)
 
@@ -118,8 +135,10 @@ class Embedder(WindowedTask, EmbeddingTask):
         tokens, modes = self.tokens(batch), self.facts["pooling"]
         skip = np.array([window.unpooled for window in batch])
         if modes == ["cls"] and not skip.any():
-            return self.backbone.forward(tokens, wanted=tokens.starts)
-        return pool(self.backend, self.backbone.forward(tokens), tokens, modes, skip)
+            vectors = self.backbone.forward(tokens, wanted=tokens.starts)
+        else:
+            vectors = pool(self.backend, self.backbone.forward(tokens), tokens, modes, skip)
+        return vectors
 
     def _limit(self, role: str | None) -> int:
         own = self.facts.get(f"{role}_length")
@@ -128,6 +147,8 @@ class Embedder(WindowedTask, EmbeddingTask):
     def _prompt(self, role: str | None) -> str:
         if role and role not in _PROMPT_NAMES:
             raise unknown_name("role", role, _PROMPT_NAMES)
+        if role and role in self.role_prompts:
+            return self.role_prompts[role]
         if "prompt" in self.facts:
             return str(self.facts["prompt"])
         prompts = self.facts.get("prompts", {})

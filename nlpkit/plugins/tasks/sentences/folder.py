@@ -1,12 +1,14 @@
 """How a published sentence-transformers folder says that texts become vectors."""
 
+import re
 from pathlib import Path
 from typing import Any, get_args
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.helpers.model_files import optional_json, read_json
-from nlpkit.plugins.tasks.sentences.similarity import Similarity
+from nlpkit.helpers.similarity import Similarity
 
+ROLES = ("query", "document")
 ROLE_LENGTHS = ("query_length", "document_length")
 
 _OLD_POOLING_FLAGS = {
@@ -17,7 +19,12 @@ _OLD_POOLING_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_SUPPORTED = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+_SUPPORTED = re.compile("Transformer Pooling( Normalize)?")
+# BGE's cards all quote both instructions. The size of the vocabulary tells a model's language.
+_BGE_INSTRUCTIONS = {
+    21128: "为这个句子生成表示以用于检索相关文章：",
+    30522: "Represent this sentence for searching relevant passages: ",
+}
 
 
 def length_limit(folder: Path) -> int | None:
@@ -37,10 +44,10 @@ def read_recipe(folder: Path) -> dict[str, Any]:
         else module["type"]
         for module in modules
     ]
-    if kinds not in _SUPPORTED:
+    if not _SUPPORTED.fullmatch(" ".join(kinds)):
         raise NlpkitError(
             f"{folder} has the modules {', '.join(kinds)}. nlpkit implements Transformer, then "
-            "Pooling, then an optional Normalize. Choose a model that has only those."
+            "Pooling, then an optional Normalize. Choose a model of only those."
         )
     pooling = read_json(folder / modules[1]["path"] / "config.json")
     modes = pooling.get("pooling_mode") or [
@@ -57,7 +64,7 @@ def read_recipe(folder: Path) -> dict[str, Any]:
     similarity = model.get("similarity_fn_name") or "cosine"
     if similarity not in get_args(Similarity):
         raise NlpkitError(f"{folder} scores by {similarity}, which nlpkit doesn't implement.")
-    # An index knows its model by the facts, so these two kinds are there only where they matter.
+    # An index knows its model by the facts, so these kinds are there only where they matter.
     facts = {key: transformer[key] for key in ROLE_LENGTHS if transformer.get(key)}
     facts |= {} if similarity == "cosine" else {"similarity": similarity}
     return facts | {
@@ -72,13 +79,24 @@ def read_recipe(folder: Path) -> dict[str, Any]:
     }
 
 
+def card_prompts(folder: Path, vocabulary_size: int | None) -> dict[str, str]:
+    """E5 and BGE give their prompts only in their model cards, which quote them."""
+    path = folder / "README.md"
+    card = path.read_text("utf-8", "replace") if path.is_file() else ""
+    if 'should start with "query: " or "passage: "' in card:
+        return {"query_prompt": "query: ", "document_prompt": "passage: "}
+    instruction = _BGE_INSTRUCTIONS.get(vocabulary_size or 0)
+    return {"query_prompt": instruction} if instruction and instruction.strip() in card else {}
+
+
 def recipe_files(facts: dict[str, Any], width: int) -> dict[str, Any]:
     """The JSON files from which sentence-transformers makes the same vectors."""
     if facts["pooling"] != [m for m in _OLD_POOLING_FLAGS.values() if m in facts["pooling"]]:
         raise NlpkitError(
             "These poolings can't be exported in their order. Use --set pooling=mean."
         )
-    kinds = _SUPPORTED[bool(facts.get("normalize"))]
+    kinds = ["Transformer", "Pooling"]
+    kinds += ["Normalize"] * bool(facts.get("normalize"))
     modules = [
         {
             "idx": n,
@@ -92,6 +110,10 @@ def recipe_files(facts: dict[str, Any], width: int) -> dict[str, Any]:
     if "prompt" in facts or facts.get("prompt_name"):
         text = facts["prompt"] if "prompt" in facts else prompts[facts["prompt_name"]]
         prompts, default = dict.fromkeys(("query", "document"), text), "query"
+    if given := {role: facts[f"{role}_prompt"] for role in ROLES if f"{role}_prompt" in facts}:
+        if default in given:
+            prompts, default = prompts | {"default": prompts[default]}, "default"
+        prompts = prompts | given
     return {
         "modules.json": modules,
         "1_Pooling/config.json": {

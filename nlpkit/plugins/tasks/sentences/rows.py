@@ -8,6 +8,7 @@ import numpy as np
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Row
+from nlpkit.helpers.labels import from_json
 from nlpkit.helpers.text import truth
 
 Shape = Literal["labelled pairs", "scored pairs", "positive pairs", "triplets"]
@@ -28,6 +29,32 @@ def similarity(label: str) -> float | None:
         return _INFERENCE_LABELS.get(label.strip().lower())
 
 
+def unlisted(rows: list[Row]) -> list[Row]:
+    """A row for each of a list's positives. If any row lists negatives, all have tuples."""
+    cells = [(row[0], *map(_list_or_text, row[1:])) for row in rows]
+    rows = [(row[0], text, *row[2:]) for row in cells for text in _as_tuple(row[1])]
+    if not any(isinstance(own, tuple) for row in rows for own in row[2:]):
+        return rows
+    rows = [(*row[:2], _as_tuple(row[2])) for row in rows]
+    return rows if any(row[2] for row in rows) else [row[:2] for row in rows]
+
+
+def _list_or_text(cell: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    """A sheet holds a list as JSON."""
+    listed = from_json(cell)
+    if isinstance(listed, list | tuple) and all(isinstance(text, str) for text in listed):
+        return tuple(dict.fromkeys(filter(str.strip, listed)))
+    return cell
+
+
+def _as_tuple(cell: str | tuple[str, ...]) -> tuple[str, ...]:
+    return cell if isinstance(cell, tuple) else (cell,)
+
+
+def negatives_of(row: Row) -> tuple[str, ...]:
+    return _as_tuple(row[2]) if len(row) == 3 else ()
+
+
 def shape_of(rows: Sequence[Row]) -> Shape:
     advice = "If that is the wrong column, pass --columns TEXT_A,TEXT_B,LABEL."
     for column in (0, 1):
@@ -35,6 +62,8 @@ def shape_of(rows: Sequence[Row]) -> Shape:
             raise NlpkitError(f"Text {column + 1} of every pair is a label or a number. {advice}")
     if len(rows[0]) == 2:
         return "positive pairs"
+    if isinstance(rows[0][2], tuple):
+        return "triplets"
     values = [similarity(row[2]) for row in rows]
     if None not in values:
         odd = [row for row, value in zip(rows, values, strict=True) if value not in (0, 1)]
@@ -54,7 +83,7 @@ def shape_of(rows: Sequence[Row]) -> Shape:
 
 def refuse_class_ids(rows: Sequence[Row]) -> None:
     """Inference data numbers its classes in any order, and marks an unlabelled row with -1."""
-    labels = {row[2].strip().removesuffix(".0") for row in rows if len(row) == 3}
+    labels = {str(row[2]).strip().removesuffix(".0") for row in rows if len(row) == 3}
     if labels == {"1", "2", "3"} or {"2"} < labels <= {"-1", "0", "1", "2"}:
         ids = sorted(labels - {"-1"})
         raise NlpkitError(
@@ -70,7 +99,7 @@ def refuse_class_ids(rows: Sequence[Row]) -> None:
 def ranked_labels(rows: Sequence[Row], order: Sequence[str]) -> list[Row]:
     """The rows, with each label replaced by its place in `order`."""
     ranks = {label.removesuffix(".0"): str(n) for n, label in enumerate(order)}
-    labels = [row[2].strip().removesuffix(".0") for row in rows]
+    labels = [str(row[2]).strip().removesuffix(".0") for row in rows]
     # A run keeps its order, and must not apply that of three classes to a file of 0 and 1.
     is_binary = set(labels) == {"0", "1"} and len(order) > 2 and len(rows) > 2 * ENOUGH_ROWS
     if is_binary or not ranks.keys() >= set(labels):
@@ -83,9 +112,9 @@ def ranked_labels(rows: Sequence[Row], order: Sequence[str]) -> list[Row]:
 
 
 def right_answers(pairs: Sequence[Row]) -> dict[str, list[str]]:
-    """Each first text of some positive pairs, with its second texts."""
+    """Each first text of positive pairs or triplets, with its second texts."""
     answers: dict[str, list[str]] = {}
-    for query, answer in dict.fromkeys(pairs):
+    for query, answer in dict.fromkeys(row[:2] for row in pairs):
         answers.setdefault(query, []).append(answer)
     return answers
 
@@ -97,7 +126,7 @@ def scored_pairs(rows: Sequence[Row]) -> tuple[list[Row], list[float]]:
         return [row[:2] for row in rows], [similarity(row[2]) or 0.0 for row in rows]
     positives: list[Row] = [row[:2] for row in rows]
     if shape == "triplets":
-        negatives: list[Row] = [(row[0], row[2]) for row in rows]
+        negatives: list[Row] = [(row[0], text) for row in rows for text in negatives_of(row)[:1]]
     else:
         known = set(positives)
         shifted = ((row[0], rows[(n + 1) % len(rows)][1]) for n, row in enumerate(rows))
