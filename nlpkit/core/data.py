@@ -25,7 +25,11 @@ class Column:
     optional: bool = False
     """At most one of a task's columns is optional."""
     takes: tuple[type, ...] = (str, int)
-    """The JSON values that a text column accepts. Each becomes a str, and a list a tuple."""
+    """The JSON values that a text column accepts. Each becomes a str, and a list a tuple.
+
+    With `list`, a label column also takes several labels. With `dict`, a column of texts also takes
+    spans by their offsets.
+    """
     kind: Kind | None = None
     """A column with no kind is read as text, which the task may parse itself."""
     is_reply: bool = False

@@ -14,6 +14,9 @@ from nlpkit.helpers.text import TOKEN_SEPARATOR, truth
 TAG = re.compile(r"O|(?P<part>[BIMESLU])(?:[-_](?P<label>\S+))?|(?P<kind>\w+)-(?P<end>[BIMES])")
 """The part of a span comes before its label, as in B-LOC, or after it, as in LAC's LOC-B."""
 
+LEVELS = "##"
+"""Between the levels of a label in a hierarchy, as in PaddleNLP's files."""
+
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]+)\.0+")
 _BETWEEN_LABELS = re.compile(f"[,，;；|、\t\n{TOKEN_SEPARATOR}]")
 _MIXED = "Spans can't be compared with tags or labels. Use `nlpkit evaluate`."

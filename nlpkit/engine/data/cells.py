@@ -8,6 +8,7 @@ from typing import Any
 from nlpkit.core.data import Column, Row
 from nlpkit.core.errors import NlpkitError
 from nlpkit.engine.data.formats import limits
+from nlpkit.engine.data.offsets import are_offsets, entities
 from nlpkit.helpers.labels import from_json, is_number, label_list
 from nlpkit.helpers.text import TOKEN_SEPARATOR
 
@@ -54,19 +55,22 @@ def as_value(cell: Any, column: Column, first: Any = None) -> Any:
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         raise NlpkitError(f"the {column.name} is missing")
     match column.kind:
+        case "label" if list in column.takes and isinstance(cell, list | tuple | dict):
+            return _labels(cell, column)
         case "label":
             return _label(cell, column)
         case "labels":
-            labels = (_label(label, column) for label in label_list(cell))
-            return tuple(dict.fromkeys(filter(None, labels)))
+            return tuple(dict.fromkeys(_labels(cell, column)))
         case "number":
             return _number(cell, column)
         case "texts":
             listed = from_json(cell)
+            if dict in column.takes and are_offsets(listed):
+                return _spans(listed, column, first)
             texts = listed if isinstance(listed, list | tuple) else [cell] * (cell != "")
             return tuple(_text(text, column, column.takes) for text in texts)
         case "spans":
-            return tuple(_span(item, column, first) for item in _items(cell))
+            return _spans(from_json(cell), column, first)
         case "messages":
             return tuple(_message(item, column) for item in _messages(cell, column))
     if isinstance(cell, list | tuple) and list in column.takes:
@@ -133,6 +137,12 @@ def _label(cell: Any, column: Column) -> str:
     return label
 
 
+def _labels(cell: Any, column: Column) -> tuple[str, ...]:
+    if isinstance(cell, dict):  # as in Label Studio's JSON-MIN
+        cell = cell.get("choices", cell)
+    return tuple(filter(None, (_label(label, column) for label in label_list(cell))))
+
+
 def _number(cell: Any, column: Column) -> float:
     if not (text := _text(cell, column).strip()):
         raise NlpkitError(f"the {column.name} is empty")
@@ -146,18 +156,20 @@ def _items(cell: Any) -> Sequence[Any]:
     return items if isinstance(items, list | tuple) else [items] * (items != "")
 
 
-def _span(item: Any, column: Column, text: Any) -> Fields:
-    match item:
-        case {"start": int(start), "end": int(end), "label": label} | [int(start), int(end), label]:
-            has_text = isinstance(text, str)
-            if not 0 <= start < end <= (len(text) if has_text else end):
-                raise NlpkitError(f"the span {start}:{end} is empty, or lies outside the text")
-            inside = text[start:end] if has_text else ""
-            return Fields(text=inside, label=_text(label, column).strip(), start=start, end=end)
-    raise NlpkitError(
-        f"the {column.name} column takes a JSON list of spans, each with a start, an end and a "
-        f"label, not {item!r:.60}"
+def _spans(cell: Any, column: Column, first: Any) -> tuple[Fields, ...]:
+    text = first if isinstance(first, str) else None
+    return tuple(
+        Fields(text=(text or "")[a:b], label=_text(label, column).strip(), start=a, end=b)
+        for a, b, label in entities(cell, text, column.name)
     )
+
+
+def lacks_value(value: Any, cell: Any, column: Column) -> bool:
+    """Whether a row to learn from lacks this value. An empty list is an answer: there are none."""
+    takes_none = (list if column.kind == "label" else dict) in column.takes and column.kind
+    if (takes_none or column.optional) and value == () and cell != "":
+        return False
+    return not value and column.kind not in ("labels", "spans", "number")
 
 
 def is_message(item: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from nlpkit.core.data import Column, Row, TaskData
 from nlpkit.core.errors import NlpkitError
-from nlpkit.engine.data.cells import ShownValue, as_row, has_surrogate, input_cells
+from nlpkit.engine.data.cells import ShownValue, as_row, has_surrogate, input_cells, lacks_value
 from nlpkit.engine.data.columns import (
     UNLABELLED,
     ColumnChoice,
@@ -206,12 +206,12 @@ class Dataset(Rows):
             place, cells, original = found
             read = input_cells(original, self._keys) if not task and None in cells else cells
             try:
-                row = as_row(layout.values(read, original), columns)
+                row = as_row(own := layout.values(read, original), columns)
                 if may_hold_halves and has_surrogate(original):
                     raise NlpkitError("a column holds half of a character")
                 if task:
-                    for column, value in zip(columns, row, strict=True):
-                        if not value and column.kind not in ("labels", "spans", "number"):
+                    for value, cell, column in zip(row, own, columns, strict=True):
+                        if lacks_value(value, cell, column):
                             raise NlpkitError(f"the {column.name} is empty")
                     task.check(row)
             except NlpkitError as error:

@@ -1,8 +1,8 @@
 """Read a task's rows from a file, a folder or Python values, and check each one."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,15 +13,12 @@ from nlpkit.engine.data.columns import ColumnChoice, Layout, Sample, chosen, kno
 from nlpkit.engine.data.conversations import is_conversation, locate
 from nlpkit.engine.data.datasets import Dataset, Folder
 from nlpkit.engine.data.datasets import Rows as Rows
-from nlpkit.engine.data.formats import limits, tables
+from nlpkit.engine.data.formats import labelled, limits, tables
 from nlpkit.engine.data.formats.data_file import DataFile
 from nlpkit.engine.data.formats.python_rows import iterate_rows as iterate_rows
 from nlpkit.engine.files import user_path
 
 Data: TypeAlias = str | Path | Iterable[Any]
-
-# fastText separates a label from its text by a space. With a tab, the file is a table.
-_FASTTEXT = re.compile(r"__label__\S+ [^\t]*|[^\t]* __label__\S+\s*")
 
 
 def labelled_rows(
@@ -51,12 +48,19 @@ def labelled_dataset(
                 file.name, lambda: iter(numbered), "the task's own", has_header=False
             )
             columns = range(1, len(task.columns) + 1)
+        elif labelled.is_fasttext(file):
+            table = _fasttext(file, task.columns)
         else:
-            _refuse_fasttext(file)
             table = tables.read_table(file, names, _is_one(task.columns))
+            if (wants_spans := _takes_spans(task.columns)) or _takes_labels(task.columns):
+                table = labelled.from_label_studio(table, wants_spans)
         return Dataset(table, task.columns, columns, file=file, skip_bad=skip_bad)
 
     if isinstance(data, str | Path):
+        if _takes_labels(task.columns) and not choice and str(data) and user_path(data).is_dir():
+            names, open_file = known_names(task.columns, None), partial(DataFile, **reading)
+            if classes := labelled.class_folders(user_path(data), names, open_file):
+                return Dataset(classes, task.columns, skip_bad=skip_bad)
         return _file_or_folder(data, read, pairs=len(task.columns) > 1)
     items = list(iterate_rows(data))
     required = sum(not column.optional for column in task.columns)
@@ -101,6 +105,8 @@ def input_file(
     **reading: Any,
 ) -> Dataset:
     file, names = DataFile(path, **reading), known_names([*columns, *others], choice)
+    if _takes_labels(others) and not choice and labelled.is_fasttext(file):
+        return Dataset(labelled.fasttext_table(file), columns, None, others, file=file)
     if len(columns) == 1 and _is_lines(file, choice, names):
         return Dataset(tables.line_table(file), columns, file=file)
     table = tables.read_table(file, names, _is_one(columns))
@@ -162,13 +168,22 @@ def _parallel(sources: DataFile, targets: DataFile, columns: Sequence[Column]) -
     return tables.parallel_table(sources, targets, [first.name, second.name])
 
 
-def _refuse_fasttext(file: DataFile) -> None:
-    lines = () if file.binary_format else file.lines(clip=limits.TEXT_CHARACTERS)
-    if _FASTTEXT.fullmatch(next(filter(str.strip, lines), "")):
+def _takes_labels(columns: Sequence[Column]) -> bool:
+    return any(own.kind in ("label", "labels") and not own.optional for own in columns[-1:])
+
+
+def _takes_spans(columns: Sequence[Column]) -> bool:
+    last = columns[-1]
+    return last.kind == "spans" or (last.kind == "texts" and dict in last.takes)
+
+
+def _fasttext(file: DataFile, columns: Sequence[Column]) -> tables.Table:
+    if not _takes_labels(columns):
         raise NlpkitError(
-            f"{file.name} is in fastText's format, with __label__ before each label, which nlpkit "
-            "doesn't read. Save each row as its text, a tab and its label."
+            f"{file.name} is in fastText's format, which holds texts with their labels. This task "
+            f"reads {' and '.join(column.name for column in columns)}."
         )
+    return labelled.fasttext_table(file)
 
 
 def _file_or_folder(path: str | Path, read: Callable[..., Dataset], pairs: bool) -> Rows:

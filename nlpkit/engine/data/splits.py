@@ -171,5 +171,7 @@ def row_input(row: Row) -> Row:
 
 def row_texts(task: type[TaskData], rows: Sequence[Row]) -> Iterator[str]:
     """The texts that the tokenizer will read. It doesn't read labels, tags or numbers."""
-    past = -1 if task.columns[-1].kind == "number" or any(task.row_labels(rows)) else None
+    last = task.columns[-1]
+    is_answer = last.kind == "number" or (last.kind == "label" and not last.optional)
+    past = -1 if is_answer or any(task.row_labels(rows)) else None
     return (cell_text(cell) for row in rows for cell in row[:past])

@@ -164,10 +164,10 @@ class EncodingTask(Task):
             yield earlier()
         yield collect()
 
-    def add_linear(self, name: str, outputs: int, inputs: int) -> None:
+    def add_linear(self, name: str, outputs: int, inputs: int, bias: Array | None = None) -> None:
         rng = np.random.default_rng(len(self.parameters))
         self.add_parameter(f"{name}.weight", rng.normal(0, 0.02, (outputs, inputs)))
-        self.add_parameter(f"{name}.bias", np.zeros(outputs))
+        self.add_parameter(f"{name}.bias", np.zeros(outputs) if bias is None else bias)
 
     def linear(self, name: str, x: Tensor, activation: str | None = None) -> Tensor:
         weight, bias = self.parameters[f"{name}.weight"], self.parameters[f"{name}.bias"]

@@ -9,6 +9,7 @@ from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Export, Task, TaskState
+from nlpkit.core.tokens import Array
 from nlpkit.plugins.backbones.heads import CLASSIFIERS, head_facts, read_head
 from nlpkit.plugins.tasks.classify.cross_encoders import CONFIG_KEYS
 from nlpkit.plugins.tasks.encoding import EncodingTask
@@ -30,10 +31,13 @@ def published_head(checkpoint: Checkpoint, architecture: str, **facts: Any) -> T
     return TaskState(weights, {"labels": labels, **facts}, trained=True)
 
 
-def exported_head(task: Task, head: str, peer: str) -> Export:
+def exported_head(
+    task: Task, head: str, peer: str, notes: dict[str, Any], weights: dict[str, Array] | None = None
+) -> Export:
+    """`notes` go into the config, for nlpkit to read back. `weights` stand in for the task's."""
     if peer == "sentence-transformers":
         raise NlpkitError("A classifier or tagger is exported --to transformers or paddlenlp.")
-    body = task.backbone.export(head, peer, task.state().weights)
+    body = task.backbone.export(head, peer, weights or task.state().weights)
     if head_facts(body.config).keys() - task.facts.keys():
         raise NlpkitError(f"This head was trained from scratch, and isn't the one that {peer} has.")
     labels = task.facts["labels"]
@@ -46,7 +50,7 @@ def exported_head(task: Task, head: str, peer: str) -> Export:
     config = {k: value for k, value in config.items() if k not in ("num_labels", *CONFIG_KEYS)}
     if activation := task.facts.get("activation_fn"):
         config["sentence_transformers"] = {"activation_fn": activation}
-    return Export(replace(body, config=config))
+    return Export(replace(body, config=config | notes))
 
 
 def add_pool_layer(task: EncodingTask) -> None:

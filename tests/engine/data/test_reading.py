@@ -393,14 +393,6 @@ def test_skipping_is_advised_and_allowed_only_for_a_few_rows(tmp_path):
         assert "skip_bad_rows" not in str(refused.value)
 
 
-@pytest.mark.parametrize(
-    "line", ["__label__晴 今天, 出太阳", "__label__a __label__b 下雨", "下雨 __label__阴"]
-)
-def test_fasttext_is_named(line, tmp_path):
-    with pytest.raises(NlpkitError, match="fastText's format"):
-        rows_of(save(tmp_path / "a.txt", f"{line}\n" * 3), "classify")
-
-
 @pytest.mark.parametrize("extra", [{"note": "\ud83d"}, {"note": [{"a": "\udc00"}]}, {"\ud83d": 1}])
 def test_half_a_character_in_a_carried_column_is_named(extra, classifier, tmp_path):
     path = save_records(tmp_path / "a.jsonl", [{"text": "你好"}, {"text": "学习", **extra}])

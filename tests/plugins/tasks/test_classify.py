@@ -146,30 +146,23 @@ def test_a_metric_that_doesnt_suit_the_labels_is_refused_before_training(tiny_be
 @pytest.mark.parametrize(
     ("labels", "kind"),
     [
-        (["外观", "续航", "外观,续航"], "multi-label"),
         (["red|round", "red|flat", "blue|round", "blue|flat"], "multi-label"),
-        (["外观", "续航", "续航 外观"], "multi-label"),
+        (["外观", "续航", "续航 外观"], "label_separator=' '"),
         (["4", "4.5", "2.25"], "regression"),
-        ([str(n / 8) for n in range(40)], "regression"),
+        (["1", "5", "1,5"], "multi-label.*regression"),
     ],
-    ids=["commas", "bars", "spaces", "few ratings", "many ratings"],
+    ids=["bars", "spaces", "few ratings", "decimal comma"],
 )
-def test_labels_that_are_not_classes_are_refused(labels, kind, tiny_bert, tmp_path):
+def test_labels_that_could_be_read_in_two_ways_are_asked_about(labels, kind, tiny_bert, tmp_path):
     rows = [(text, labels[n % len(labels)]) for n, text in enumerate(texts(80))]
-    message = f"{kind}.*--set labels_are_classes=true"
+    message = f"{kind}.*--set problem=single-label"
     with pytest.raises(NlpkitError, match=message):
         nlpkit.check("classify", rows, backbone=tiny_bert)
     settings = {"backbone": tiny_bert, "out": tmp_path, "max_steps": 1}
     with pytest.raises(NlpkitError, match=message):
         nlpkit.run("classify", rows, **settings)
-    nlpkit.run("classify", rows, labels_are_classes=True, **settings)
+    nlpkit.run("classify", rows, problem="single-label", **settings)
     assert nlpkit.load(tmp_path).predict("你好")["label"] in labels
-
-
-def test_a_list_of_labels_is_named_as_multi_label(tiny_bert):
-    rows = [{"text": text, "label": ["外观", "续航"]} for text in texts(20)]
-    with pytest.raises(NlpkitError, match="multi-label"):
-        nlpkit.check("classify", rows, backbone=tiny_bert)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -140,15 +139,15 @@ class Tag(EncodingTask):
         return [(text,) for text in texts], list(spans)
 
     def export(self, peer: str) -> Export:
-        exported, cuts = exported_head(self, "tag", peer), self.facts.get("cuts", [])
+        cuts = self.facts.get("cuts", [])
+        exported = exported_head(self, "tag", peer, {_CUTS_KEY: cuts})
         if cuts:
             logger.warning(
                 "This model's training entities begin or end inside words, which %s reads whole. "
                 "Its results may differ there.",
                 peer,
             )
-        config = exported.checkpoint.config | {_CUTS_KEY: cuts}
-        return replace(exported, checkpoint=replace(exported.checkpoint, config=config))
+        return exported
 
     def _windows(self, length: int) -> list[tuple[slice, slice]]:
         """Overlapping windows, each with the part of it that decides: all but its inner edges."""
