@@ -120,16 +120,21 @@ def groups(tags: Sequence[str]) -> list[tuple[int, int, str]]:
     found: list[tuple[int, int, str]] = []
     open_label = None
     for n, tag in enumerate(tags):
-        part, label = "I", tag
-        if match := TAG.fullmatch(tag):
-            part = match["part"] or match["end"] or "O"
-            label = match["label"] or match["kind"] or "span"
+        part, label = tag_parts(tag)
         if part in "IMEL" and label == open_label:
             found[-1] = (found[-1][0], n + 1, label)
         elif part != "O":
             found.append((n, n + 1, label))
         open_label = label if part in "BIM" else None
     return found
+
+
+def tag_parts(tag: str) -> tuple[str, str]:
+    """The letter for its place in a span, and the span's label."""
+    if match := TAG.fullmatch(tag):
+        return match["part"] or match["end"] or "O", match["label"] or match["kind"] or "span"
+    # An annotation tool's label may have spaces in it.
+    return (tag[0], tag[2:]) if tag.startswith(("B-", "I-")) else ("I", tag)
 
 
 def _are_spans(rows: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Files as fastText, annotation tools and published corpora lay them out."""
 
+import csv
 import json
 
 import pytest
@@ -8,6 +9,8 @@ from nlpkit import NlpkitError
 from nlpkit.core.registry import registry
 from nlpkit.engine.data.readers import input_dataset, labelled_rows
 from nlpkit.plugins.tasks.classify.task import Classify
+from nlpkit.plugins.tasks.tag.spans import tagged_text
+from nlpkit.plugins.tasks.tag.task import Tag, TagSettings
 
 
 def save(path, content, encoding="utf-8"):
@@ -62,3 +65,72 @@ def test_label_studios_choices(tmp_path):
     ]
     rows = labelled_rows(save(tmp_path / "a.json", tasks), Classify)
     assert rows == [("好看耐用", ("外观", "续航")), ("红色", ("外观##颜色",))]
+
+
+TEXT, PLAIN = "😀 I O 到苏州了", "没有"
+REGION = {"start": 7, "end": 9, "text": "苏州", "labels": ["城 市"]}
+LABEL = REGION["labels"][0]
+
+
+def entities_of(data, **settings):
+    rows = map(tagged_text, Tag.expand(labelled_rows(data, Tag), TagSettings(**settings)))
+    return [(text, [(own["text"], own["label"]) for own in spans]) for text, spans in rows]
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "some", "none"),
+    [
+        ("text", "label", [[7, 9, LABEL]], []),
+        ("data", "label", [[7, 9, LABEL]], []),
+        ("text", "entities", [{"id": 3, "label": LABEL, "start_offset": 7, "end_offset": 9}], []),
+        ("text", "label", {LABEL: {"苏州": [[7, 8]]}}, {}),
+        ("text", "entities", [{"start_idx": 7, "end_idx": 8, "type": LABEL, "entity": "苏州"}], []),
+        ("text", "spans", [REGION | {"start": 8, "end": 10}], []),
+    ],
+    ids=["doccano", "doccano 1.4", "doccano with relations", "CLUENER", "CMeEE", "UTF-16"],
+)
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+def test_entities_by_offsets(text, key, some, none, suffix, tmp_path):
+    rows = [{"id": 1, text: TEXT, key: some}, {"id": 2, text: PLAIN, key: none}]
+    path = save(tmp_path / f"a{suffix}", "\r\n".join(map(json.dumps, rows)), "utf-8-sig")
+    if suffix == ".csv":
+        with path.open("w", encoding="utf-8-sig", newline="") as file:
+            cells = ([row["id"], row[text], json.dumps(row[key])] for row in rows)
+            csv.writer(file).writerows([list(rows[0]), *cells])
+    assert entities_of(path) == entities_of(rows) == [(TEXT, [("苏州", LABEL)]), (PLAIN, [])]
+
+
+def test_label_studios_entities(tmp_path):
+    unseen = {"id": 9, "data": {"text": "未标注"}, "annotations": []}
+    whole = [task_of({"text": TEXT}, REGION, {"choices": ["好"]}), unseen, task_of({"text": PLAIN})]
+    least = [
+        {"text": TEXT, "id": 1, "ner": [REGION], "annotator": 1, "annotation_id": 1},
+        {"text": PLAIN, "id": 2, "annotator": 1, "annotation_id": 2},
+    ]
+    for tasks in (whole, least):
+        found = entities_of(save(tmp_path / "a.json", tasks))
+        assert found == [(TEXT, [("苏州", LABEL)]), (PLAIN, [])]
+
+
+def test_offsets_are_checked_against_the_text(tmp_path):
+    rows = [{"text": TEXT, "label": [REGION | {"start": start}]} for start in (7, 7, 5)]
+    with pytest.raises(NlpkitError, match=r"line 3: the entity '苏州' is said to be at 5:9"):
+        entities_of(save(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows))))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", '{"tokens": ["到", "苏", "州"], "ner_tags": [0, 1, 2]}\n' * 2),
+        ("a.txt", "到 0\n苏 1\n州 2\n\n" * 2),
+        ("a.txt", "到 O\n苏 LOC-B\n州 LOC-I\n\n" * 2),
+        (
+            "a.csv",
+            "sentence,word,tag\n1,到,O\n1,苏,B-LOC\n1,州,I-LOC\n2,到,O\n2,苏,B-LOC\n2,州,I-LOC",
+        ),
+    ],
+    ids=["numbers in lists", "a number a line", "suffixes", "sentence numbers"],
+)
+def test_other_spellings_of_tags(name, content, tmp_path):
+    found = entities_of(save(tmp_path / name, content), tag_names=["O", "B-LOC", "I-LOC"])
+    assert found == [("到苏州", [("苏州", "LOC")])] * 2

@@ -193,18 +193,16 @@ def test_columns_are_honoured(content, columns, text, tmp_path):
 @pytest.mark.parametrize(
     ("name", "line", "message"),
     [
-        ("a.json", '{"text": "到苏州", "label": {"city": {"苏州": [[1, 2]]}}}', "CLUENER"),
-        ("a.jsonl", '{"text": "到苏州", "label": [[1, 3, "LOC"]]}', "doccano"),
-        ("a.jsonl", '{"text": "到苏州", "spans": [{"start": 1, "end": 3}]}', "by offsets"),
+        ("a.jsonl", '{"text": "到苏州", "spans": [{"start": 1, "end": 3}]}', "and a label"),
         ("a.txt", "下午/t  到/v  [苏州/ns  车站/n]ns", "People's Daily"),
         ("a.jsonl", '{"tokens": ["到", "苏州"], "ner_tags": [0, 5]}', "tags are numbers"),
         ("a.conll", "到 0\n苏 5\n州 6\n", "tags are numbers"),
     ],
 )
-def test_other_formats_are_named(name, line, message, tmp_path):
+def test_other_formats_are_named(name, line, message, tiny_bert, tmp_path):
     (tmp_path / name).write_text(f"{line}\n" * 6, "utf-8")
     with pytest.raises(NlpkitError, match=message) as refusal:
-        nlpkit.check("tag", tmp_path / name)
+        nlpkit.check("tag", tmp_path / name, backbone=tiny_bert)
     assert "skip" not in str(refusal.value)
 
 

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, pairwise
+from itertools import chain, groupby, islice, pairwise
 
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.task import Row
@@ -17,13 +17,10 @@ _MOST = 0.6
 _TOKEN_NAMES = {"token", "tokens", "word", "words", "char", "form", "text", "字", "词"}
 _TAG_NAMES = {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "标签"}
 _POSITIONED = re.compile(r"(.)\d\d?")
-_HOW = "nlpkit reads a tag for each token, such as O, B-LOC or I-LOC, so convert the file to those."
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
+_HOW = "Convert it to a tag for each token, such as O or B-LOC, or to entities by offsets."
 # A pattern that a format's lines match, and what the format is.
 _OTHER_FORMATS = {
-    r'\{.*"label"\s*:\s*\{\s*"[^"]+"\s*:\s*\{.*': "gives entities by offsets, as CLUENER does",
-    r'[\[{].*\[\s*\[\s*\d+\s*,\s*\d+\s*,\s*".*|[\[{].*"start(_offset|_idx)?"\s*:\s*\d.*': (
-        "gives entities by offsets, as doccano and spaCy do"
-    ),
     r"(\S+/[A-Za-z]+(\][a-z]+)?\s+){3,}": "has word/tag pairs, as the People's Daily corpus does",
 }
 
@@ -58,11 +55,11 @@ def token_a_line(lines: Iterable[str], columns: Sequence[str] = ()) -> dict[int,
     """Sentences by their first line's number, or None if the file is not of this kind."""
     lines = iter(lines)
     sample = list(islice(lines, _SAMPLE_LINES))
-    if any(TOKEN_SEPARATOR in line for line in sample):
+    if any(TOKEN_SEPARATOR in line for line in sample) or _JSON.match("".join(sample[:5])):
         return None
     if not (layout := _layout(list(map(_fields, sample)), columns)):
         _refuse_other_formats(sample)
-        return None
+        return _numbered(chain(sample, lines)) if _are_numbered(sample) else None
     sentences: dict[int, list[tuple[str, str]]] = {}
     first_line, name = None, list[str]()
     for n, line in enumerate(chain(sample, lines), 1):
@@ -182,6 +179,20 @@ def _refuse_other_formats(sample: list[str]) -> None:
         found = [re.fullmatch(pattern, line) for line in lines]
         if _mostly(found, 0.3) and not any(re.search(r'"O"|\sO\s', line) for line in lines):
             raise NlpkitError(f"The file {description}. {_HOW}")
+
+
+def _are_numbered(sample: list[str]) -> bool:
+    filled = [line for line in sample if line.strip()]
     has_gaps = not all(line.strip() for line in sample[:-1])
-    if has_gaps and _mostly(re.fullmatch(r"\S+\s+\d+ ", line) for line in lines):
-        raise NlpkitError(f"The file's tags are numbers, which don't say what they mark. {_HOW}")
+    return has_gaps and _mostly(re.fullmatch(r"\S+\s+\d+\s*", line) for line in filled)
+
+
+def _numbered(lines: Iterable[str]) -> dict[int, Row]:
+    """Sentences whose lines have a token and the number of its tag."""
+    sentences: dict[int, Row] = {}
+    for is_filled, own in groupby(enumerate(lines, 1), lambda pair: bool(pair[1].strip())):
+        if is_filled:
+            fields = {n: line.split() for n, line in own}
+            pairs = ((" ".join(tokens) or " ", tag) for *tokens, tag in fields.values())
+            sentences[min(fields)] = tuple(zip(*pairs, strict=True))
+    return sentences

@@ -1,5 +1,6 @@
 """A row of tokens and tags, as a text and its spans."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,11 +26,41 @@ def _listed(cell: str | tuple[str, ...]) -> list[str]:
     return cell.split(TOKEN_SEPARATOR) if isinstance(cell, str) else list(cell)
 
 
+def _tags(row: Row) -> list[str]:
+    return " ".join(_listed(row[1])).replace(TOKEN_SEPARATOR, " ").split()
+
+
+def tag_numbers(row: Row) -> list[int]:
+    """The row's tags if they are numbers, and otherwise none."""
+    tags = _tags(row) if all(isinstance(own, str) for own in row[1]) else []
+    return list(map(int, tags)) if all(re.fullmatch("[0-9]{1,6}", tag) for tag in tags) else []
+
+
+def with_names(row: Row, names: Sequence[str]) -> Row:
+    if not (numbers := tag_numbers(row)):
+        return row
+    if not names:
+        raise NlpkitError(
+            "The tags are numbers, which don't say what they mark. List their names in order from "
+            "0, as in --set tag_names=O,B-PER,I-PER, or name a file that has one a line."
+        )
+    if max(numbers) >= len(names):
+        raise NlpkitError(
+            f"A row has the tag {max(numbers)}, and tag_names has {len(names)} names, from 0."
+        )
+    return row[0], tuple(names[n] for n in numbers)
+
+
 def tagged_text(row: Row) -> tuple[str, list[dict[str, Any]]]:
-    """A row of tokens and tags, as text and its spans."""
-    cell, tags = row[0], " ".join(_listed(row[1])).replace(TOKEN_SEPARATOR, " ").split()
-    if tags and all(map(str.isdigit, tags)):
-        raise NlpkitError("the tags are numbers: replace each by its name, such as O or B-PER")
+    """A row of tokens and tags, or of a text and offsets, as text and its spans."""
+    cell = row[0]
+    if isinstance(cell, str) and all(isinstance(own, dict) for own in row[1]):
+        places = sorted({(own["start"], own["end"], own["label"]) for own in row[1]})
+        found = [span(cell, *own) for own in places]
+        return cell if found else plain_text(cell), [own for own in found if own["text"]]
+    if any(isinstance(own, dict) for own in row[1]):
+        raise NlpkitError("offsets point into a text, and this row has a list of tokens")
+    tags = _tags(row)
     if bad := [tag for tag in tags if not TAG.fullmatch(tag)]:
         raise NlpkitError(f"{bad[0][:30]!r} is not a tag such as O, B-PER or I-PER")
     tokens = _listed(cell)

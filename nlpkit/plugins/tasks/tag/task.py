@@ -1,44 +1,77 @@
-"""Find labelled spans by tagging each token."""
+"""Find labelled spans in a text."""
 
 import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
+from pydantic import Field, field_validator
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
+from nlpkit.core.settings import FromFile
 from nlpkit.core.task import Column, Example, Export, Row, TaskState
 from nlpkit.core.tokenizer import Tokenizer
 from nlpkit.core.tokens import Array, grid
-from nlpkit.helpers.labels import groups
-from nlpkit.plugins.tasks.encoding import EncodingTask, Framed
-from nlpkit.plugins.tasks.published_heads import (
-    add_pool_layer,
-    exported_head,
-    pool_layer,
-    published_head,
-)
+from nlpkit.helpers.labels import TAG
+from nlpkit.plugins.tasks.encoding import EncodingSettings, EncodingTask, Framed
+from nlpkit.plugins.tasks.published_heads import exported_head, published_head
 from nlpkit.plugins.tasks.tag import demo
 from nlpkit.plugins.tasks.tag.files import token_a_line
-from nlpkit.plugins.tasks.tag.spans import plain_text, span, tagged_text
+from nlpkit.plugins.tasks.tag.heads import Head, SpanHead, TagHead, Window, apart
+from nlpkit.plugins.tasks.tag.spans import plain_text, span, tag_numbers, tagged_text, with_names
 from nlpkit.plugins.tasks.tag.words import Words, learn_cuts
 
 logger = logging.getLogger(__name__)
 
 _SHORTEST_WINDOW = 128
-_CUTS_KEY = "nlpkit_cuts"
+# The span head's memory grows with the square of a window's length.
+_SPAN_WINDOW = 256
+_CUTS_KEY, _DECODING_KEY = "nlpkit_cuts", "nlpkit_tag_decoding"
+
+
+class TagSettings(EncodingSettings):
+    head: Literal["tags", "spans"] | None = Field(
+        None,
+        frozen=True,
+        description="Tag each token, or score each span. Default: spans if entities overlap",
+    )
+    tag_names: Annotated[list[str], FromFile()] = Field(
+        [], description="The names of numbered tags, from 0: O,B-PER,I-PER or a file of one a line"
+    )
+    tag_decoding: Literal["viterbi", "greedy"] | None = Field(
+        None,
+        description="Take the best well-formed sequence of tags, or each word's best tag. "
+        "Default: viterbi if nlpkit trains the model",
+    )
+
+    @field_validator("tag_names")
+    @classmethod
+    def _are_tags(cls, names: list[str]) -> list[str]:
+        if bad := [name for name in names if not TAG.fullmatch(name)]:
+            raise ValueError(f"{bad[0]!r} is not a tag such as O, B-PER or I-PER")
+        return names
 
 
 class Tag(EncodingTask):
+    Settings = TagSettings
     columns = (
-        Column("text", ("tokens", "words", "text_a", "sentence", "文本"), takes=(str, int, list)),
-        Column("tags", ("labels", "label", "ner_tags", "标签"), kind="texts"),
+        Column(
+            "text",
+            ("tokens", "words", "text_a", "sentence", "文本", "data"),
+            takes=(str, int, list),
+        ),
+        Column(
+            "tags",
+            ("labels", "label", "ner_tags", "标签", "entities", "spans", "annotations"),
+            takes=(str, int, dict),
+            kind="texts",
+        ),
     )
     metrics = ("f1",)
     output_kind = "spans"
@@ -49,8 +82,9 @@ class Tag(EncodingTask):
 
     @classmethod
     def adopt(cls, checkpoint: Checkpoint, folder: Path) -> TaskState:
-        cuts = checkpoint.config.get(_CUTS_KEY, [])
-        return published_head(checkpoint, "ForTokenClassification", cuts=cuts)
+        config = checkpoint.config
+        facts = {"cuts": config.get(_CUTS_KEY, []), "decoding": config.get(_DECODING_KEY)}
+        return published_head(checkpoint, "ForTokenClassification", **facts)
 
     @classmethod
     def parse_columns(cls, lines: Iterable[str], columns: Sequence[str]) -> dict[int, Row] | None:
@@ -58,11 +92,18 @@ class Tag(EncodingTask):
 
     @classmethod
     def check(cls, row: Row) -> None:
-        tagged_text(row)
+        # The names of numbered tags are a setting, so only their count is checked here.
+        tagged_text((row[0], ("O",) * len(numbers)) if (numbers := tag_numbers(row)) else row)
 
     @classmethod
     def row_labels(cls, rows: Sequence[Row]) -> Iterable[str]:
-        return (found["label"] for row in rows for found in tagged_text(row)[1])
+        for row in rows:
+            numbers = map(str, filter(None, own)) if (own := tag_numbers(row)) else None
+            yield from numbers or (found["label"] for found in tagged_text(row)[1])
+
+    @classmethod
+    def expand(cls, rows: list[Row], settings: Any) -> list[Row]:
+        return [with_names(row, settings.tag_names) for row in rows]
 
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
@@ -71,40 +112,51 @@ class Tag(EncodingTask):
         if not kinds:
             raise NlpkitError("Every training tag is O, so there is nothing to learn.")
         cuts = learn_cuts(texts, spans, tokenizer)
+        words = Words(tokenizer, cuts)
         # Windows are no longer than the texts that the model knows.
-        longest = max(map(len, Words(tokenizer, cuts).encode(texts))) + 2
-        labels = ["O", *(f"{part}-{kind}" for kind in kinds for part in "BI")]
-        return {"labels": labels, "cuts": cuts, "max_length": max(longest, _SHORTEST_WINDOW)}
+        length = max(map(len, words.encode(texts))) + 2
+        places = ([(own["start"], own["end"]) for own in row] for row in spans)
+        overlapping = sum(len(apart(own)) < len(own) for own in places)
+        if (head := settings.head or ("spans" if overlapping else "tags")) == "spans":
+            # Windows share a quarter of their tokens, so each entity is whole in one of them.
+            widest = max(map(len, words.encode([own["text"] for row in spans for own in row])))
+            length, labels = min(length, max(_SPAN_WINDOW, 4 * widest + 16)), kinds
+        else:
+            labels = ["O", *(f"{part}-{kind}" for kind in kinds for part in "BI")]
+        if overlapping:
+            how = "The head scores spans" if head == "spans" else "Tags mark only the longest"
+            logger.info("Entities overlap in %d training rows. %s (--set head).", overlapping, how)
+        facts = {"labels": labels, "cuts": cuts, "max_length": max(length, _SHORTEST_WINDOW)}
+        return facts | {"head": head, "overlapping": bool(overlapping), "decoding": "viterbi"}
 
     def build(self) -> None:
         self.labels: list[str] = self.facts["labels"]
         self._words = Words(self.tokenizer, self.facts.get("cuts", ()))
-        self._frame_size = len(self.opening) + 1
-        if "pool_norm" in self.facts:
-            add_pool_layer(self)
-        self.add_linear("classifier", len(self.labels), self.backbone.width)
+        self._head: Head = (SpanHead if self.facts.get("head") == "spans" else TagHead)(self)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         texts, spans = zip(*map(tagged_text, rows), strict=True)
         examples = []
         for text, ids, wanted in zip(texts, self._words.encode(texts), spans, strict=True):
-            words = self._words.words(text)
-            tokens = [*(word.token for word in words), len(ids)]
-            labels = np.zeros(len(ids), dtype=np.int64)
-            for found in wanted:
-                first = tokens[bisect_right(words, found["start"], key=lambda word: word.end)]
-                past = tokens[bisect_left(words, found["end"], key=lambda word: word.start)]
-                labels[first:past] = self.labels.index(f"I-{found['label']}")
-                labels[first : min(first + 1, past)] = self.labels.index(f"B-{found['label']}")
-            for window, _ in self._windows(len(ids)):
-                framed, size = self.frame(ids[window]), len(ids[window])
-                examples.append(Example((framed, labels[window]), len(framed.ids), weight=size))
+            words, windows = self._words.words(text), self._windows(len(ids))
+            entities = [
+                (
+                    bisect_right(words, own["start"], key=lambda word: word.end),
+                    bisect_left(words, own["end"], key=lambda word: word.start),
+                    own["label"],
+                )
+                for own in wanted
+            ]
+            firsts = np.array([*(word.token for word in words), len(ids)])
+            targets = self._head.targets(entities, firsts, windows)
+            for (part, _), target in zip(windows, targets, strict=True):
+                framed, weight = self.frame(ids[part]), self._head.weight(len(ids[part]))
+                examples.append(Example((framed, target), len(framed.ids), weight=weight))
         return examples
 
     def loss(self, examples: Sequence[Example]) -> Tensor:
-        batch, labels = zip(*(example.data for example in examples), strict=True)
-        losses = self.backend.cross_entropy(self._logits(batch), np.concatenate(labels))
-        return self.backend.sum(losses)
+        batch, targets = zip(*(example.data for example in examples), strict=True)
+        return self._head.loss(*self._states(batch), targets)
 
     def predict(self, inputs: Sequence[Row], batch_size: int) -> list[Any]:
         texts = [plain_text(cell) for (cell,) in inputs]
@@ -118,15 +170,16 @@ class Tag(EncodingTask):
             for ids, parts in zip(encoded, windows, strict=True)
             for window, _ in parts
         ]
-        collect = self.start_computing(framed, batch_size, self._probabilities)
+        collect = self.start_computing(
+            framed, batch_size, lambda batch: self._head.start(*self._states(batch))
+        )
 
         def entities() -> list[Any]:
-            results, outputs = iter(collect()), []
-            for text, parts in zip(texts, windows, strict=True):
-                own = zip(islice(results, len(parts)), parts, strict=True)
-                kept = [result[middle] for result, (_, middle) in own]
-                outputs.append(self._spans(text, np.concatenate(kept)) if kept else [])
-            return outputs
+            results = iter(collect())
+            return [
+                self._spans(text, list(islice(results, len(parts))), parts) if parts else []
+                for text, parts in zip(texts, windows, strict=True)
+            ]
 
         return entities
 
@@ -139,8 +192,14 @@ class Tag(EncodingTask):
         return [(text,) for text in texts], list(spans)
 
     def export(self, peer: str) -> Export:
+        if isinstance(self._head, SpanHead):
+            raise NlpkitError(
+                f"This model scores spans, and {peer} has no such head. To export a tagger, train "
+                "it with --set head=tags."
+            )
         cuts = self.facts.get("cuts", [])
-        exported = exported_head(self, "tag", peer, {_CUTS_KEY: cuts})
+        notes = {_CUTS_KEY: cuts, _DECODING_KEY: self.facts.get("decoding")}
+        exported = exported_head(self, "tag", peer, notes)
         if cuts:
             logger.warning(
                 "This model's training entities begin or end inside words, which %s reads whole. "
@@ -149,41 +208,29 @@ class Tag(EncodingTask):
             )
         return exported
 
-    def _windows(self, length: int) -> list[tuple[slice, slice]]:
-        """Overlapping windows, each with the part of it that decides: all but its inner edges."""
+    def _windows(self, length: int) -> list[Window]:
         size = self.max_length - 2
         margin = size // 8
         windows, start = [], 0
         while start < length:
             is_last = start + size >= length
             deciding = slice(margin if start else 0, None if is_last else size - margin)
-            windows.append((slice(start, start + size), deciding))
+            windows.append(Window(slice(start, start + size), deciding))
             start = length if is_last else start + size - 2 * margin
         return windows
 
-    def _logits(self, batch: Sequence[Framed]) -> Tensor:
+    def _states(self, batch: Sequence[Framed]) -> tuple[Tensor, Array]:
+        """The states of the tokens between the special ones, and each window's count of them."""
         tokens = self.tokens(batch)
-        index, real = grid(tokens.starts + len(self.opening), tokens.lengths - self._frame_size)
-        states = self.backbone.forward(tokens, wanted=index[real])
-        states = pool_layer(self, states) if "pool_norm" in self.facts else states
-        return self.linear("classifier", states)
+        lengths = tokens.lengths - len(self.opening) - 1
+        index, real = grid(tokens.starts + len(self.opening), lengths)
+        return self.backbone.forward(tokens, wanted=index[real]), lengths
 
-    def _probabilities(self, batch: list[Framed]) -> Callable[[], list[Array]]:
-        probabilities = self.backend.read_later(self.backend.softmax(self._logits(batch)))
-        counts = [len(framed.ids) - self._frame_size for framed in batch]
-        return lambda: np.split(probabilities(), np.cumsum(counts)[:-1])
-
-    def _spans(self, text: str, probabilities: Array) -> list[dict[str, Any]]:
-        """A word takes the tag of its first token, as in transformers' `first` aggregation."""
-        best = probabilities.argmax(axis=1)
-        if all(self.labels[n] == "O" for n in np.unique(best)):
-            return []
-        words = self._words.words(text)
-        firsts = [word.token for word in words]
-        confidences = probabilities.max(axis=1)[firsts]
+    def _spans(self, text: str, results: list[Array], windows: list[Window]) -> list[Any]:
+        words = cache(partial(self._words.words, text))
+        entities = self._head.entities(results, windows, lambda: [word.token for word in words()])
         found = [
-            span(text, words[first].start, words[past - 1].end, label)
-            | {"score": float(confidences[first:past].mean())}
-            for first, past, label in groups([self.labels[n] for n in best[firsts].tolist()])
+            span(text, words()[first].start, words()[past - 1].end, label) | {"score": score}
+            for first, past, label, score in entities
         ]
         return [entity for entity in found if entity["text"]]
