@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
+    from nlpkit.engine.evaluation.classes import Breakdown
     from nlpkit.engine.evaluation.results import Evaluation
     from nlpkit.engine.training.runs import RunResult
     from nlpkit.engine.training.step import Progress
@@ -28,6 +29,7 @@ out = Console(markup=False, highlight=False, emoji=False, width=_WIDTH)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True, soft_wrap=True)
 
 _SECONDS_BETWEEN_LOG_LINES, _CUT_SHOWN = 15, 10
+_CLASSES_SHOWN, _CONFUSED_SHOWN, _MISTAKES_SHOWN = 30, 15, 3
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
 
 
@@ -147,17 +149,49 @@ def show_cut(cut: Mapping[int, int], rows: int) -> None:
 
 
 def show_evaluation(title: str, evaluation: "Evaluation", samples: bool = True) -> None:
-    from nlpkit.engine.data.outputs import scored_text
-
     for sample in evaluation.samples if samples else ():
-        for name, text in sample.items():
-            line = scored_text(text, "text" if name == "input" else evaluation.kind)
-            shown = line.replace("\t", "  ").translate(_CONTROLS)
-            out.print(Text.assemble((f"{name:>9}  ", "dim"), shown), soft_wrap=True)
-        out.print()
+        _show_example(sample, evaluation.kind)
     columns = {"model": evaluation.metrics, evaluation.baseline_name: evaluation.baseline}
     cut = f", {evaluation.rows_cut} of them read only in part" * bool(evaluation.rows_cut)
     show_scores(f"{title}, {evaluation.rows} rows{cut}", columns)
+    if found := evaluation.breakdown:
+        _show_classes(found)
+        if surest := found.surest_mistakes()[:_MISTAKES_SHOWN]:
+            out.print(Text("The surest mistakes. Check whether the reference is wrong", "bold"))
+        for n in surest:
+            _show_example(evaluation.examples[n], evaluation.kind)
+
+
+def _show_example(example: Mapping[str, Any], kind: str) -> None:
+    from nlpkit.engine.data.outputs import scored_text
+
+    for name, text in example.items():
+        line = scored_text(text, "text" if name == "input" else kind)
+        shown = line.replace("\t", "  ").translate(_CONTROLS)
+        out.print(Text.assemble((f"{name:>9}  ", "dim"), shown), soft_wrap=True)
+    out.print()
+
+
+def _show_classes(found: "Breakdown") -> None:
+    keys, count = ("precision", "recall", "f1"), len(found.classes)
+    rows = (
+        [name, *(f"{own[key]:.4f}" for key in keys), str(own["support"])]
+        for name, own in islice(found.classes.items(), _CLASSES_SHOWN)
+    )
+    some = f": the commonest {_CLASSES_SHOWN} of {count}" * (count > _CLASSES_SHOWN)
+    show_table(f"Classes{some}", ["class", *keys, "support"], rows)
+    if all(found.correct):
+        return
+    # Columns go by number, as names would be too wide for a terminal.
+    most = max(2, (out.width - 30) // 7)
+    names, counts = found.matrix(min(most, _CONFUSED_SHOWN))
+    numbers = [str(n + 1) for n in range(len(names))]
+    rows = (
+        [f"{number} {name}", *(str(own or "·") for own in row)]
+        for number, name, row in zip(numbers, names, counts, strict=True)
+    )
+    some = ", for the classes with the most mistakes" * (count > min(most, _CONFUSED_SHOWN))
+    show_table(f"Confusion of references (rows) and predictions{some}", ["", *numbers], rows)
 
 
 def show_run(task: str, result: "RunResult") -> None:

@@ -10,6 +10,7 @@ from rapidfuzz.distance import Levenshtein, Prefix
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.metric import Metric
 from nlpkit.engine.data.outputs import as_text, scored_text
+from nlpkit.engine.evaluation.classes import break_down
 from nlpkit.engine.evaluation.intervals import Examples, quiet
 from nlpkit.engine.evaluation.scoring import apply_metrics, both_inputs
 from nlpkit.helpers.labels import comparable, label_list
@@ -18,6 +19,7 @@ Runs = list[tuple[str, bool]]
 """A text split into parts. Each part is paired with True if the other side differs there."""
 
 _SHOWN, _LONGEST_SHOWN, _CONTEXT = 50, 600, 100
+_MOST_CONFUSED = 20
 
 
 @quiet()
@@ -42,9 +44,16 @@ def find_mistakes(metrics: Mapping[str, Metric], examples: Examples) -> dict[str
         merits = {n: apply_metrics(only, [outputs[n]], [references[n]])[1] for n in differing}
         perfect = 1 if metric.higher_is_better else 0
         merits = {n: merit for n, merit in merits.items() if merit != perfect}
-    worst = sorted(merits, key=merits.__getitem__)[:_SHOWN]
-    shown = [_marked(examples[n], kind, are_ranked) for n in worst]
-    return {"count": len(merits), "rows": len(examples), "ranked": are_ranked, "worst": shown}
+    order, more = sorted(merits, key=merits.__getitem__), dict[str, Any]()
+    if found := break_down(examples, kind):
+        names, counts = found.matrix(_MOST_CONFUSED)
+        more = {"classes": found.classes, "confused": names, "confusion": counts}
+    is_by_sureness = found is not None and metric.reads != "score"
+    if found and is_by_sureness:
+        order.sort(key=lambda n: -found.sureness(n))
+    shown = [_marked(examples[n], kind, are_ranked) for n in order[:_SHOWN]]
+    told = {"count": len(merits), "rows": len(examples), "ranked": are_ranked, "worst": shown}
+    return told | more | {"surest": is_by_sureness}
 
 
 def _rank_gaps(predicted: Any, wanted: Any) -> Any:

@@ -1,7 +1,11 @@
 """A model's scores on some rows."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+from nlpkit.engine.data.outputs import results_of
+from nlpkit.engine.evaluation.classes import Breakdown, break_down
 
 _SAMPLES = 3
 
@@ -25,6 +29,24 @@ class Evaluation:
     def samples(self) -> list[dict[str, Any]]:
         return self.examples[:: max(1, -(-len(self.examples) // _SAMPLES))]
 
+    @property
+    def breakdown(self) -> Breakdown | None:
+        """The results by class, if the outputs are labels or entities."""
+        return break_down(self.examples, self.kind)
+
+    def results(self) -> Iterator[dict[str, Any]]:
+        """For each row, its reference and the fields of `predict`'s record."""
+        found = self.breakdown
+        for n, example in enumerate(self.examples):
+            results = {"reference": example["reference"], **results_of(example["output"])}
+            if found:
+                sureness = None if found.correct[n] else found.sureness(n)
+                results |= {"correct": found.correct[n], "sureness": sureness}
+            yield results
+
     def summary(self) -> dict[str, Any]:
         keys = ("metrics", "baseline", "baseline_name", "rows", "rows_cut", "samples")
-        return {key: getattr(self, key) for key in keys}
+        summary = {key: getattr(self, key) for key in keys}
+        if found := self.breakdown:
+            summary |= {"classes": found.classes, "confusion": found.confusion()}
+        return summary
