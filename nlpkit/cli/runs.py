@@ -88,15 +88,25 @@ def compare(task: str, as_json: bool, **flags: Any) -> None:
 @click.option("--data", required=True, metavar="FILE", help="Inputs and references.")
 @options.corpus
 @options.task
+@click.option("--output", metavar="FILE", help="Write every row with its prediction here.")
 @options.metric
 @options.decoder
 @options.model
 @reporting
-def evaluate(model: str, data: str, as_json: bool, **flags: Any) -> None:
+def evaluate(model: str, data: str, output: str | None, as_json: bool, **flags: Any) -> None:
     """Score MODEL on a labelled file."""
+    from nlpkit.engine.evaluation import results
+    from nlpkit.engine.inference.destinations import refuse_overwriting
+
     require_stdout()
+    if output:
+        results.check_output(output)
+        refuse_overwriting(data, output)
     reading = reading_from(flags)
-    evaluation = nlpkit.load(model, **settings_from(flags)).evaluate(data, **reading)
+    loaded = nlpkit.load(model, **settings_from(flags))
+    evaluation = loaded.evaluate(data, **reading)
+    if output:
+        results.write_results(output, evaluation, data, type(loaded.task), **reading)
     if as_json:
         print_json(evaluation.summary())
     else:

@@ -109,7 +109,9 @@ def test_entities_are_confused_only_at_the_same_offsets_and_the_surest_come_firs
 
 def test_the_commands_and_the_report_show_the_classes(tiny_bert, tmp_path):
     odd, run, data = "<b>[red]甲", tmp_path / "run", tmp_path / "a.csv"
-    rows = [(key + "你" * n, label) for n in range(20) for key, label in (("天", odd), ("地", "乙"))]
+    rows = [
+        (key + "你" * n, label) for n in range(20) for key, label in (("天", odd), ("地", "乙"))
+    ]
     nlpkit.run("classify", rows, backbone=tiny_bert, out=run, max_steps=60, lr=3e-3, eval_steps=60)
     report = (run / "report.html").read_text("utf-8")
     assert "Confusion matrix" in report and "&lt;b&gt;[red]甲" in report and odd not in report
