@@ -36,7 +36,7 @@ def table(found):
 @few
 @given(pairs_of(LABEL))
 def test_classes_equal_scikit_learns(pairs):
-    predicted, wanted = zip(*pairs, strict=True)
+    predicted, wanted = zip(*pairs, ("b", "b"), strict=True)
     outputs = [{"label": own, "probabilities": {"a": 0, "b": 1}} for own in predicted]
     found = broken_down(outputs, wanted, "label")
     names, matrix = found.matrix(20)
@@ -54,7 +54,7 @@ def test_classes_equal_scikit_learns(pairs):
 @few
 @given(pairs_of(st.lists(LABEL, unique=True)))
 def test_several_labels_equal_scikit_learns(pairs):
-    predicted, wanted = zip(*pairs, (["b"], ["O"]), strict=True)
+    predicted, wanted = zip(*pairs, (["b"], ["O", "b"]), strict=True)
     found = broken_down(predicted, wanted, "labels")
     a, b = ([[k in row for k in found.classes] for row in side] for side in (wanted, predicted))
     theirs = sklearn.precision_recall_fscore_support(a, b, zero_division=0)
@@ -72,7 +72,7 @@ def test_several_labels_equal_scikit_learns(pairs):
 @given(st.lists(pairs_of(TAG), max_size=5))
 def test_entities_equal_seqevals(sentences):
     seqeval = pytest.importorskip("seqeval.metrics")
-    sentences = [*sentences, [("B-x", "O"), ("O", "B-y")]]
+    sentences = [*sentences, [("B-x", "B-x"), ("O", "B-y")]]
     predicted, wanted = ([[pair[n] for pair in own] for own in sentences] for n in (0, 1))
     spans = (
         [[{"start": a, "end": b, "label": c} for a, b, c in groups(tags)] for tags in side]
