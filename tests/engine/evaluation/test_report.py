@@ -59,7 +59,7 @@ def reports(tiny_bert, tmp_path_factory):
 def test_only_the_mistakes_are_listed_with_their_count(name, page, reports):
     page.goto(reports[name])
     assert page.locator("dl dd:first-of-type").all_text_contents() == ["天天天天公", "地地地地司"]
-    assert "2 of 9" in page.locator("h2").first.text_content()
+    assert "2 of 9" in page.locator("#mistakes").text_content()
 
 
 @pytest.mark.parametrize("name", ["run", "compare"])
@@ -94,4 +94,4 @@ def test_rows_with_no_entity_do_not_hide_a_missed_one(page, tiny_bert, tmp_path,
     page.goto((tmp_path / "report.html").as_uri())
     shown = [text.strip() for text in page.locator("dd").all_text_contents()]
     assert shown == ["公司", "none", "公司 [ORG 0:2]"]
-    assert "1 of 13" in page.locator("h2").first.text_content()
+    assert "1 of 13" in page.locator("#mistakes").text_content()

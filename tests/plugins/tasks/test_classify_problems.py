@@ -16,11 +16,11 @@ from nlpkit.engine.training.step import Trainer
 from nlpkit.plugins.tasks.classify.objectives import best_threshold
 from nlpkit.plugins.tasks.classify.problems import find_problem, several_labels
 
-QUICK = {"max_steps": 200, "eval_steps": 200, "lr": 3e-3, "dropout": 0, "precision": "fp32"}
+QUICK = {"max_steps": 120, "eval_steps": 120, "lr": 3e-3, "dropout": 0, "precision": "fp32"}
 TOPICS = {"天": "外观##颜色", "地": "外观##大小", "人": "续航"}
 
 
-def tickets(count=200):
+def tickets(count=1000):
     rng, rows = random.Random(0), []
     for _ in range(count):
         keys = rng.sample(list(TOPICS), rng.randint(0, 2))
@@ -37,7 +37,7 @@ def topics(tiny_bert, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def prices(tiny_bert, tmp_path_factory):
-    rows = [(text, 1000 + 200 * ("天" in text) + n / 100) for n, (text, _) in enumerate(tickets())]
+    rows = [(text, 1000 + 200 * ("天" in text) + n / 500) for n, (text, _) in enumerate(tickets())]
     out = tmp_path_factory.mktemp("prices")
     return nlpkit.run("classify", rows, backbone=tiny_bert, out=out, **QUICK)
 

@@ -58,6 +58,13 @@ def test_tags_keep_the_longer_of_two_entities(tiny_bert, backend_name):
     assert tags == ["O", "B-ORG", "I-ORG", "I-ORG", "I-ORG"]
 
 
+def test_one_overlap_among_many_rows_is_taken_for_a_slip(tiny_bert):
+    rows = labelled_rows([ROWS[0], *[ROWS[1]] * 200], Tag)
+    tokenizer = nlpkit.load(tiny_bert, task="sentence-transformer").task.tokenizer
+    heads = [Tag.study(own, tokenizer, Tag.Settings())["head"] for own in (rows, rows[:50])]
+    assert heads == ["tags", "spans"]
+
+
 def test_a_label_may_have_spaces():
     assert groups(["B-Place name", "I-Place name", "O"]) == [(0, 2, "Place name")]
 

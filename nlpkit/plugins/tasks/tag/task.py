@@ -32,6 +32,8 @@ logger = logging.getLogger(__name__)
 _SHORTEST_WINDOW = 128
 # The span head's memory grows with the square of a window's length.
 _SPAN_WINDOW = 256
+# In a smaller share of the rows, entities that overlap are more likely an annotator's slip.
+_USUAL_OVERLAP = 0.01
 _CUTS_KEY, _DECODING_KEY = "nlpkit_cuts", "nlpkit_tag_decoding"
 
 
@@ -117,7 +119,8 @@ class Tag(EncodingTask):
         length = max(map(len, words.encode(texts))) + 2
         places = ([(own["start"], own["end"]) for own in row] for row in spans)
         overlapping = sum(len(apart(own)) < len(own) for own in places)
-        if (head := settings.head or ("spans" if overlapping else "tags")) == "spans":
+        is_usual = overlapping >= _USUAL_OVERLAP * len(rows)
+        if (head := settings.head or ("spans" if is_usual else "tags")) == "spans":
             # Windows share a quarter of their tokens, so each entity is whole in one of them.
             widest = max(map(len, words.encode([own["text"] for row in spans for own in row])))
             length, labels = min(length, max(_SPAN_WINDOW, 4 * widest + 16)), kinds
@@ -125,9 +128,11 @@ class Tag(EncodingTask):
             labels = ["O", *(f"{part}-{kind}" for kind in kinds for part in "BI")]
         if overlapping:
             how = "The head scores spans" if head == "spans" else "Tags mark only the longest"
-            logger.info("Entities overlap in %d training rows. %s (--set head).", overlapping, how)
+            logger.info(
+                "Training rows whose entities overlap: %d. %s (--set head).", overlapping, how
+            )
         facts = {"labels": labels, "cuts": cuts, "max_length": max(length, _SHORTEST_WINDOW)}
-        return facts | {"head": head, "overlapping": bool(overlapping), "decoding": "viterbi"}
+        return facts | {"head": head, "overlapping": is_usual, "decoding": "viterbi"}
 
     def build(self) -> None:
         self.labels: list[str] = self.facts["labels"]
