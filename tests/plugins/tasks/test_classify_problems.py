@@ -16,7 +16,7 @@ from nlpkit.engine.training.step import Trainer
 from nlpkit.plugins.tasks.classify.objectives import best_threshold
 from nlpkit.plugins.tasks.classify.problems import find_problem, several_labels
 
-QUICK = {"max_steps": 120, "eval_steps": 120, "lr": 3e-3, "dropout": 0, "precision": "fp32"}
+QUICK = {"max_steps": 250, "eval_steps": 250, "lr": 3e-3, "dropout": 0, "precision": "fp32"}
 TOPICS = {"天": "外观##颜色", "地": "外观##大小", "人": "续航"}
 
 
