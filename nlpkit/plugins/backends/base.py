@@ -291,13 +291,19 @@ class FrameworkBackend(Backend):
         bias = None if bias is None else self.mixed.lowered(bias)
         if not isinstance(weight, Adapted):
             return self._activations[activation](self._linear(x, self._operand(weight), bias))
-        y = self._linear(x, self._operand(weight.frozen), bias)
-        narrow = self._linear(x, self._operand(weight.down), None)
+        y, narrow = self._two_linears(
+            x, self._operand(weight.frozen), bias, self._operand(weight.down)
+        )
         if weight.up is None:
             y = self._add_columns(y, weight.columns, narrow)
         else:
             y = self._add_product(y, narrow, self._operand(weight.up), weight.scale)
         return self._activations[activation](y)
+
+    def _two_linears(
+        self, x: Tensor, frozen: Tensor, bias: Tensor | None, down: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return self._linear(x, frozen, bias), self._linear(x, down, None)
 
     def _operand(self, weight: Tensor) -> Tensor:
         return weight if self.dtype == self.framework.float32 else self.mixed.lowered(weight)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # A group ends when padding it further would waste this many attention scores.
 _CELLS_WORTH_A_GROUP = {"cpu": 8_000, "gpu": 1_000_000}
+_LEAST_HALF = 64
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Group:
     """Added to the scores: [rows, 1 or heads, 1 or longest, keys]."""
     memory: Padding | None = None
     key_heads: int | None = None
-    """If there are fewer than heads of queries. The mask then repeats for each head of a group."""
+    """If there are fewer than heads of queries. The mask then repeats for a group's heads."""
+    half: int = 0
+    """If the tokens before this one see none of the rest, their scores for those are skipped."""
 
 
 class PaddedAttention(Attention):
@@ -62,17 +65,6 @@ class PaddedAttention(Attention):
         x = x.reshape([rows, longest, parts, heads, -1])
         return [part.permute(0, 2, 1, 3) for part in x.unbind(2)]
 
-    def _split_groups(self, x: Tensor, padding: Padding, key_heads: int) -> list[Tensor]:
-        """A group's heads of queries are laid end to end, as one head, so no key is copied."""
-        rows, heads, longest = padding.shape
-        x = x if padding.pad is None else self._ops.take(x, padding.pad)
-        parts = x.reshape([rows, longest, heads + 2 * key_heads, -1]).split(
-            [heads, key_heads, key_heads], 2
-        )
-        return [
-            part.permute(0, 2, 1, 3).reshape([rows, key_heads, -1, part.shape[3]]) for part in parts
-        ]
-
     def _merge_heads(self, x: Tensor, padding: Padding) -> Tensor:
         x = x.permute(0, 2, 1, 3).reshape([x.shape[0] * x.shape[2], -1])
         return x if padding.unpad is None else self._ops.take(x, padding.unpad)
@@ -95,14 +87,16 @@ class PaddedAttention(Attention):
         padding = self._padding(padded, np.flatnonzero(real), heads.count, 3)
         if heads.keys == heads.count or not self.groups_heads:
             return Group(padding, heads.scale, mask)
-        longest = padded.shape[1]
-        if mask is not None and heads.bias is not None:
-            mask = mask.expand([-1, -1, longest, -1]).reshape(
-                [mask.shape[0], heads.keys, -1, longest]
-            )
-        elif mask is not None and mask.shape[2] > 1:
-            mask = self._ops.concat([mask] * (heads.count // heads.keys), 2)
-        return Group(padding, heads.scale, mask, key_heads=heads.keys)
+        rows, longest, each = *padded.shape, heads.count // heads.keys
+        if mask is not None and mask.shape[1] > 1:
+            mask = mask.reshape([-1, heads.keys, each, longest, longest]).permute(0, 1, 3, 2, 4)
+        elif mask is not None:
+            mask = mask[:, :, :, None].expand([rows, 1, longest, each, longest])
+        if mask is not None:
+            mask = mask.reshape([*mask.shape[:2], longest * each, longest])
+        half = longest // 2
+        skips = half >= _LEAST_HALF and sees.shape[1] > 1 and not sees[:, :half, half:].any()
+        return Group(padding, heads.scale, mask, key_heads=heads.keys, half=half * skips)
 
     def _mask(self, sees: Array, heads: Heads, queries: int) -> Tensor | None:
         """`sees` is [rows, 1 or queries, keys]."""
@@ -126,15 +120,42 @@ class PaddedAttention(Attention):
         outputs = []
         for part, group in zip(parts, layout, strict=True):
             if group.key_heads:
-                queries, keys, values = self._split_groups(part, group.padding, group.key_heads)
-            else:
-                queries, keys, values = self._split_heads(part, group.padding, 3)
+                outputs.append(self._attend_in_groups(part, group, group.key_heads, dropout))
+                continue
+            queries, keys, values = self._split_heads(part, group.padding, 3)
             attended = self._ops.dot_product(
                 queries, keys, values, group.mask, group.scale, dropout
             )
-            attended = attended.reshape([*group.padding.shape, -1])
             outputs.append(self._merge_heads(attended, group.padding))
         return self._ops.concat(outputs, axis=0) if outputs[1:] else outputs[0]
+
+    def _attend_in_groups(self, x: Tensor, group: Group, key_heads: int, dropout: float) -> Tensor:
+        """The heads of queries that share their keys count as one head, so no key is copied."""
+        ops, padding, (rows, heads, longest) = self._ops, group.padding, group.padding.shape
+        x = x if padding.pad is None else ops.take(x, padding.pad)
+        x = x.reshape([rows, longest, heads + 2 * key_heads, -1])
+        width, each = x.shape[3], heads // key_heads
+
+        def by_key_head(x: Tensor) -> Tensor:
+            x = x.reshape([rows, x.shape[1], key_heads, -1]).permute(0, 2, 1, 3)
+            return x.reshape([rows, key_heads, -1, width])
+
+        queries, keys, values = x.split([heads, key_heads, key_heads], 2)
+        keys, values = by_key_head(keys), by_key_head(values)
+        blocks, start = [], 0
+        for own in (
+            queries.split([group.half, longest - group.half], 1) if group.half else [queries]
+        ):
+            stop = start + own.shape[1]
+            mask = (
+                None if group.mask is None else group.mask[:, :, start * each : stop * each, :stop]
+            )
+            seen = (keys, values) if stop == longest else (keys[:, :, :stop], values[:, :, :stop])
+            attended = ops.dot_product(by_key_head(own), *seen, mask, group.scale, dropout)
+            blocks.append(attended.reshape([rows, key_heads, stop - start, -1]).permute(0, 2, 1, 3))
+            start = stop
+        merged = ops.concat(blocks, 1).reshape([rows * longest, -1])
+        return merged if padding.unpad is None else ops.take(merged, padding.unpad)
 
     def plan_cross(
         self, lengths: Array, memory_lengths: Array | None, heads: Heads, cache: None

@@ -184,6 +184,21 @@ def test_frozen_weights_stay_in_bf16(recompute, backend_name, tmp_path):
     assert len(held) == 11 and all("bfloat16" in str(tensor.dtype) for tensor in held)
 
 
+def test_an_adapters_gradients_in_bf16_follow_those_in_fp32(tmp_path):
+    def gradients(precision):
+        ops, rng = make_backend("torch", precision=precision), np.random.default_rng(0)
+        task = prepared("pegasus", tiny_for(tmp_path, "qwen2", ROWS), ops, tokens=["微信"]).task
+        for name, value in task.backbone.parameters.items():
+            if "lora_B" in name:
+                ops.assign(value, rng.normal(0, 0.02, value.shape).astype("f4"))
+        with ops.training(0):
+            ops.backward(task.loss(task.encode(ROWS)))
+        return map(ops.numpy, ops.mixed.gradients([*task.backbone.parameters.values()]).values())
+
+    for found, wanted in zip(gradients("bf16"), gradients("fp32"), strict=True):
+        assert np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
 @pytest.mark.parametrize("replay", [False, True])
 def test_an_adapter_trains_on_a_gpu_as_on_a_cpu(replay, backend_name, tmp_path):
     base, ops = (

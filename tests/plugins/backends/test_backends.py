@@ -231,10 +231,10 @@ def test_todays_decoders_have_the_gradients_of_transformers(model_type, backend,
     """Their norms, rotations and grouped heads have gradients that are written by hand."""
     transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
     folder = tiny_for(tmp_path, model_type, ROWS, tie_word_embeddings=True)
-    ids = [[5, 9, 7, 30, 11], [8, 20, 6]]
+    ids = [[5, 9, 7, 30, 11], [8, 20, 6], [*range(5, 70)] * 2, [*range(6, 70)] * 2]
     backbone = make_task("pegasus", folder, backend, tokenizer="pretrained").backbone
     theirs = transformers.AutoModel.from_pretrained(folder)
-    direction = np.random.default_rng(0).normal(size=(8, 32)).astype("f4")
+    direction = np.random.default_rng(0).normal(size=(266, 32)).astype("f4")
     states = torch.cat([theirs(torch.tensor([own]))[0][0] for own in ids])
     (states * torch.tensor(direction)).sum().backward()
     with backend.training(0):

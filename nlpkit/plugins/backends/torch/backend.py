@@ -27,6 +27,7 @@ from nlpkit.plugins.backends.torch.gradients import (
     Gate,
     RmsNorm,
     Turn,
+    TwoLinears,
 )
 from nlpkit.plugins.backends.torch.training import TorchAdamW
 
@@ -266,6 +267,14 @@ class TorchBackend(FrameworkBackend):
         if on_kernels or weight.dtype != x.dtype:
             return Float32Linear.apply(x, weight, bias, on_kernels)
         return functional.linear(x, weight, bias)
+
+    def _two_linears(
+        self, x: Tensor, frozen: Tensor, bias: Tensor | None, down: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if self.device == "gpu" or self.dtype == torch.float32 or frozen.requires_grad:
+            return super()._two_linears(x, frozen, bias, down)
+        wide, narrow = TwoLinears.apply(x, frozen, bias, down)
+        return wide, narrow
 
     def _add_product(self, y: Tensor, x: Tensor, weight: Tensor, scale: float) -> Tensor:
         return y.addmm_(x, weight.T, alpha=scale)

@@ -49,6 +49,23 @@ def _kernel_product(
     return out
 
 
+class TwoLinears(torch.autograd.Function):  # type: ignore[misc]
+    """A frozen layer and an adapter's first, whose gradients for x add up within a product."""
+
+    @staticmethod
+    def forward(
+        context: Any, x: Tensor, frozen: Tensor, bias: Tensor | None, down: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        context.save_for_backward(x, frozen, down)
+        return _torch_product(x, frozen, False, True, bias), x @ down.T
+
+    @staticmethod
+    def backward(context: Any, wide: Tensor, narrow: Tensor) -> tuple[Tensor | None, ...]:
+        (x, frozen, down), needs = context.saved_tensors, context.needs_input_grad
+        of_x = (wide @ frozen).addmm_(narrow, down) if needs[0] else None
+        return of_x, None, wide.sum(0) if needs[2] else None, narrow.T @ x
+
+
 class RmsNorm(torch.autograd.Function):  # type: ignore[misc]
     """On a CPU, torch's own is twenty operations in float32, and keeps three times the memory."""
 
