@@ -40,6 +40,8 @@ def export(model: str | Path, to: str, out: str | Path | None = None, **settings
             _write_adapter(stored, type(task), exported.checkpoint, partial)
         else:
             _write_weights(exported.checkpoint, partial)
+        for path, weights in exported.weight_files.items():
+            write_weights(weights, partial / path)
         partial.replace(place)
     return folder
 

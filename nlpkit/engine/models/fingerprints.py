@@ -27,6 +27,8 @@ def fingerprint(folder: Path, weights: bool = True) -> dict[str, str]:
     paths = [path for pattern in _DESCRIPTIONS for path in folder.glob(pattern)]
     if (run := RunFolder(folder)).exists():
         paths += [folder / DESCRIPTION, *run.tokenizer_files()]
+    if weights:
+        paths += [path for own in folder.glob("[0-9]_Dense") for path in weight_files(own)]
     found = {path: digest([path]) for path in paths}
     named = {path.relative_to(folder).as_posix(): found[path] for path in sorted(found)}
     return dict(sorted((named | (weight_digests(folder) if weights else {})).items()))

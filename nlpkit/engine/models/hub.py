@@ -27,6 +27,7 @@ _CONFIGS = ("config.json", "model_config.json", ADAPTER_CONFIG)
 VOCABULARY_FILES = ("vocab.txt", "vocab.json", "merges.txt", "spiece.model", "sentencepiece*.model")
 _TOKENIZER_OPTIONS = ("tokenizer_config.json", "added_tokens.json", "special_tokens_map.json")
 _TOKENIZER, _GENERATION, _MODULES = "tokenizer.json", "generation_config.json", "modules.json"
+_CARD = "README.md"
 _SENTENCE_OPTIONS = ("sentence_bert_config.json", "config_sentence_transformers.json")
 _DESCRIPTIONS = (
     *(*_CONFIGS, _TOKENIZER, *VOCABULARY_FILES, *_TOKENIZER_OPTIONS, _GENERATION),
@@ -61,7 +62,8 @@ def find_model(name: str | Path, weights: bool = True, revision: str | None = No
     repository = registry().data["backbones"].get(name, name)
     # Importing huggingface_hub's cache functions slows every start, so their answer is remembered
     # until something changes in the part of the cache around the snapshot.
-    key = f"{_DESCRIPTIONS} of {repository}@{revision} in {Path(constants.HF_HUB_CACHE).resolve()}"
+    cache = Path(constants.HF_HUB_CACHE).resolve()
+    key = f"{_DESCRIPTIONS} and {_CARD} of {repository}@{revision} in {cache}"
     found = remembered(
         key, lambda: _snapshot(repository, revision), lambda s: Path(s).parents[1].rglob("*")
     )
@@ -71,6 +73,10 @@ def find_model(name: str | Path, weights: bool = True, revision: str | None = No
         for pattern in _WEIGHTS:
             if any(_download(repository, [pattern], folder.name).glob(pattern)):
                 break
+    for module in folder.glob("[0-9]_Dense") if weights else ():
+        for pattern in _WEIGHTS:
+            if not _has_weights(module):
+                _download(repository, [f"{module.name}/{pattern}"], folder.name)
     return folder
 
 
@@ -80,7 +86,18 @@ def _snapshot(repository: str, revision: str | None) -> str:
     if not folder or _unknown_files(repository, folder):
         logger.info("Fetching %s from the Hugging Face Hub.", repository)
         folder = _download(repository, _DESCRIPTIONS, revision)
+    if (folder / _MODULES).exists() and not (folder / _CARD).exists():
+        _fetch_card(repository, folder.name)
     return str(folder.absolute())
+
+
+def _fetch_card(repository: str, commit: str) -> None:
+    """Some sentence models give their prompts only in their card. A model loads without it."""
+    if _CARD in (_listing(repository, commit) or [_CARD]):
+        try:
+            _download(repository, [_CARD], commit)
+        except NlpkitError:
+            logger.warning("Can't fetch %s's %s, which may give its prompts.", repository, _CARD)
 
 
 def _suggestion(name: str) -> str:
@@ -136,10 +153,9 @@ def _unknown_files(repository: str, folder: Path) -> list[str]:
     generates = any(name.endswith(_GENERATORS) for name in architectures)
     needed = [_GENERATION if generates else _MODULES, _TOKENIZER, *_TOKENIZER_OPTIONS]
     if (folder / _MODULES).exists():
-        poolings = [
-            m["path"] for m in read_json(folder / _MODULES) if m["type"].endswith("Pooling")
-        ]
-        needed += [*_SENTENCE_OPTIONS, *(f"{path}/config.json" for path in poolings)]
+        modules = read_json(folder / _MODULES)
+        configured = [m["path"] for m in modules if m["type"].endswith(("Pooling", "Dense"))]
+        needed += [*_SENTENCE_OPTIONS, *(f"{path}/config.json" for path in configured)]
     if not (folder / _TOKENIZER).exists():
         held = [path.name for pattern in VOCABULARY_FILES for path in folder.glob(pattern)]
         if not held or held == ["merges.txt"]:

@@ -17,7 +17,9 @@ from nlpkit.engine.models.checkpoints import (
     is_peft_adapter,
     read_checkpoint,
     read_model_config,
+    read_weights,
     refuse_other_formats,
+    weight_files,
 )
 from nlpkit.engine.models.fingerprints import differing_files, weight_digests
 from nlpkit.engine.models.hub import VOCABULARY_FILES, find_model
@@ -205,7 +207,14 @@ class StoredModel:
         if self.run:
             return self._read_run()
         described = self._lends("modules.json", "generation_config.json") or self
-        return self.published, task.adopt(self.published, described.folder)
+        state = task.adopt(self.published, described.folder)
+        more = {
+            f"{folder}.{name}": value
+            for folder in state.weight_folders
+            for path in weight_files(described.folder / folder)
+            for name, value in read_weights(path).items()
+        }
+        return self.published, replace(state, weights=state.weights | more)
 
     def _read_run(self) -> tuple[Checkpoint, TaskState]:
         checkpoint, state = RunFolder(self.folder).read()
