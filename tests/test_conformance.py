@@ -42,7 +42,8 @@ def test_decoders(name):
 
 @pytest.mark.parametrize("name", names("metric"))
 def test_metrics(name):
-    testing.check_metric(name, *([[1, 2, 3], [3, 1, 2]] if name == "spearman" else []))
+    takes_numbers = name in ("spearman", "pearson", "mae")
+    testing.check_metric(name, *([[1, 2, 3], [3, 1, 2]] if takes_numbers else []))
 
 
 @pytest.mark.parametrize("name", names("tokenizer"))
@@ -99,7 +100,7 @@ class Leaking(Encoder):
 
 
 class Unmoved(Encoder):
-    def _move_vocabulary(self, weights, origins):
+    def _move_vocabulary(self, *_):
         pass
 
 
