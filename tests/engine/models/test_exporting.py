@@ -45,6 +45,8 @@ def test_a_tagger(trained):
     theirs = transformers.pipeline("ner", str(folder), aggregation_strategy="simple")
     text = rows[0][0]
     spans = [(own["start"], own["end"], own["entity_group"]) for own in theirs(text)]
+    # transformers takes each word's likeliest tag.
+    model = nlpkit.load(model.folder, precision="fp32", tag_decoding="greedy")
     assert spans == [(own["start"], own["end"], own["label"]) for own in model.predict(text)] != []
 
 

@@ -164,7 +164,9 @@ class SpanHead(Head):
         def collect() -> list[Array]:
             values, cells = (xp.host(own).reshape(len(lengths), labels, size) for own in best)
             return [
-                np.column_stack([(own > 0).nonzero()[0], *divmod(at[own > 0], size), own[own > 0]])
+                np.column_stack(
+                    [(own > 0).nonzero()[0], *divmod(at[own > 0], size), _sigmoid(own[own > 0])]
+                )
                 for own, at in zip(values, cells, strict=True)
             ]
 
@@ -183,9 +185,7 @@ class SpanHead(Head):
             ):
                 first, last = words.get(tokens.start + a), words.get(tokens.start + b)
                 if (a + b) // 2 in middles and first is not None and last is not None:
-                    found.append(
-                        (first, last + 1, self.labels[label], float(1 / (1 + np.exp(-score))))
-                    )
+                    found.append((first, last + 1, self.labels[label], float(score)))
         if not self._task.facts["overlapping"]:
             found = apart(sorted(found, key=lambda own: -own[3]))
         return sorted(found, key=lambda own: (own[0], -own[1]))
@@ -220,6 +220,10 @@ def apart(entities: Sequence[Any]) -> list[Any]:
         kept.append(is_free := taken.isdisjoint(range(start, end)))
         taken.update(range(start, end) if is_free else ())
     return list(compress(entities, kept))
+
+
+def _sigmoid(scores: Array) -> Array:
+    return np.asarray(1 / (1 + np.exp(-scores.astype(np.float64))))
 
 
 def _padded_size(lengths: Array) -> int:

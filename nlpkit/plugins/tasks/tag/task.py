@@ -175,9 +175,7 @@ class Tag(EncodingTask):
             for ids, parts in zip(encoded, windows, strict=True)
             for window, _ in parts
         ]
-        collect = self.start_computing(
-            framed, batch_size, lambda batch: self._head.start(*self._states(batch))
-        )
+        collect = self.start_computing(framed, batch_size, self._probabilities)
 
         def entities() -> list[Any]:
             results = iter(collect())
@@ -230,6 +228,10 @@ class Tag(EncodingTask):
         lengths = tokens.lengths - len(self.opening) - 1
         index, real = grid(tokens.starts + len(self.opening), lengths)
         return self.backbone.forward(tokens, wanted=index[real]), lengths
+
+    def _probabilities(self, batch: list[Framed]) -> Callable[[], list[Array]]:
+        """For each window, those of its tokens' tags or of its likely spans."""
+        return self._head.start(*self._states(batch))
 
     def _spans(self, text: str, results: list[Array], windows: list[Window]) -> list[Any]:
         words = cache(partial(self._words.words, text))
