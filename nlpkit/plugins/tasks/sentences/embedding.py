@@ -29,6 +29,8 @@ from nlpkit.plugins.tasks.windows import WindowedTask, Windows, WindowSettings
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _STRIDE = 0.75
 """The furthest that a passage starts after the one before it, as a share of its length."""
+_SPARE_TOKENS = 3
+"""A passage that starts within a word may take more tokens alone than it did in its text."""
 
 
 class EmbeddingSettings(WindowSettings):
@@ -101,7 +103,7 @@ class Embedder(WindowedTask, EmbeddingTask):
         spans, limit = super().passages(texts), self._limit("document")
         prompted = [(text,) for text in self._prompted(texts, "document")]
         prompt = len(self.tokenizer.encode(self._prompted([""], "document"))[0])
-        room = max(self.room(limit=limit) - prompt, self.room(limit=limit) // 2)
+        room = max(self.room(limit=limit) - prompt - _SPARE_TOKENS, self.room(limit=limit) // 2)
         for n, count in enumerate(self.characters_framed(prompted, limit)):
             if count is not None and len(offsets := self.tokenizer.offsets(texts[n])) > room:
                 last = len(offsets) - room
