@@ -186,6 +186,33 @@ def test_bges_instruction_is_in_the_models_language(tmp_path):
     assert found == [{"query_prompt": chinese}, {"query_prompt": english}, {}]
 
 
+@pytest.mark.parametrize("safe", [True, False])
+def test_dense_modules_are_read_trained_and_exported(safe, encoder, tmp_path, backend_name):
+    peer, torch = pytest.importorskip("sentence_transformers"), pytest.importorskip("torch")
+    from sentence_transformers.sentence_transformer.modules import Dense, Normalize
+
+    theirs, machine = (
+        peer.SentenceTransformer(str(encoder), device="cpu"),
+        {"backend": backend_name},
+    )
+    theirs.append(Dense(theirs.encode("天").size, 12))
+    theirs.append(Dense(12, 6, bias=False, activation_function=torch.nn.Identity()))
+    theirs.append(Normalize())
+    theirs.save(str(folder := tmp_path / "dense"), create_model_card=False, safe_serialization=safe)
+    model = nlpkit.load(folder, **machine, **EXACT)
+    np.testing.assert_allclose(model.embed(TEXTS), theirs.encode(TEXTS), atol=1e-4)
+    nlpkit.Index(tmp_path / "index", model).add(TEXTS)
+    nlpkit.run(TASK, PAIRS, backbone=folder, max_steps=2, lr=0.01, out=tmp_path / "run", **machine)
+    exported = nlpkit.export(tmp_path / "run", "sentence-transformers")
+    trained = peer.SentenceTransformer(str(exported), device="cpu")
+    ours = nlpkit.load(tmp_path / "run", **machine, **EXACT).embed(TEXTS)
+    np.testing.assert_allclose(ours, trained.encode(TEXTS), atol=1e-4)
+    assert 1e-3 < (trained[2].linear.weight - theirs[2].linear.weight).abs().max() < 0.05
+    shutil.copy(exported / "2_Dense" / "model.safetensors", folder / "2_Dense")
+    with pytest.raises(NlpkitError, match="differs in 2_Dense"):
+        nlpkit.Index(tmp_path / "index")
+
+
 @pytest.fixture
 def batches(monkeypatch):
     """The rows of each batch that is trained on, and its loss."""

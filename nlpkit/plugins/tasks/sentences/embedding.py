@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from nlpkit.core.backbone import Checkpoint
 from nlpkit.core.backend import Tensor
-from nlpkit.core.errors import unknown_name
+from nlpkit.core.errors import NlpkitError, unknown_name
 from nlpkit.core.task import EmbeddingTask, Export, TaskState
 from nlpkit.core.tokens import Array
 from nlpkit.helpers.similarity import Similarity, unit_rows
@@ -27,6 +27,7 @@ from nlpkit.plugins.tasks.sentences.pooling import pool
 from nlpkit.plugins.tasks.windows import WindowedTask, Windows, WindowSettings
 
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
+_DENSE = ("weight", "bias")
 _STRIDE = 0.75
 """The furthest that a passage starts after the one before it, as a share of its length."""
 _SPARE_TOKENS = 3
@@ -55,7 +56,8 @@ class Embedder(WindowedTask, EmbeddingTask):
         facts = read_recipe(folder)
         if not any(facts.get("prompts", {}).values()):
             facts |= card_prompts(folder, checkpoint.config.get("vocab_size"))
-        return TaskState(facts=facts, trained=True)
+        dense = tuple(own["path"] for own in facts.get("dense", ()))
+        return TaskState(facts=facts, trained=True, weight_folders=dense)
 
     def build(self) -> None:
         settings, facts = self.settings, self.facts
@@ -76,12 +78,34 @@ class Embedder(WindowedTask, EmbeddingTask):
         self.similarity = facts.get("similarity", "cosine")
         self.role_prompts = {role: facts[name] for role, name in by_role.items() if name in facts}
         self.width = self.backbone.width * len(facts["pooling"])
+        for own in facts.get("dense", ()):
+            self._add_dense(own["path"], own["config"])
         self.dimension = min(facts.get("truncate_dim") or self.width, self.width)
+
+    def _add_dense(self, path: str, config: dict[str, Any]) -> None:
+        if config["in_features"] != self.width:
+            raise NlpkitError(
+                f"The module {path} takes {config['in_features']} numbers, and the pooling gives "
+                f"{self.width}. Leave the pooling as the model has it."
+            )
+        shape = (config["out_features"], self.width)
+        self.add_parameter(f"{path}.linear.weight", np.zeros(shape))
+        if config["bias"]:
+            self.add_parameter(f"{path}.linear.bias", np.zeros(shape[0]))
+        self.width = shape[0]
 
     def export(self, peer: str) -> Export:
         checkpoint = self.backbone.export("", peer)
         facts = self.facts | {"max_length": self.max_length}
-        return Export(checkpoint, recipe_files(facts, self.backbone.width))
+        dense = {
+            f"{n}_Dense/model.safetensors": {
+                name.partition(".")[2]: self.backend.numpy(value)
+                for name, value in self.parameters.items()
+                if name.startswith(f"{own['path']}.")
+            }
+            for n, own in enumerate(self.facts.get("dense", ()), 2)
+        }
+        return Export(checkpoint, recipe_files(facts, self.backbone.width), weight_files=dense)
 
     def embed(self, texts: Sequence[str], batch_size: int, role: str | None = None) -> Array:
         def start(part: Sequence[str]) -> Callable[[], Array]:
@@ -140,6 +164,10 @@ class Embedder(WindowedTask, EmbeddingTask):
             vectors = self.backbone.forward(tokens, wanted=tokens.starts)
         else:
             vectors = pool(self.backend, self.backbone.forward(tokens), tokens, modes, skip)
+        for own in self.facts.get("dense", ()):
+            weight, bias = (self.parameters.get(f"{own['path']}.linear.{n}") for n in _DENSE)
+            vectors = self.backend.linear(vectors, weight, bias, own["activation"])
+            vectors = self.backend.float32(vectors)
         return vectors
 
     def _limit(self, role: str | None) -> int:

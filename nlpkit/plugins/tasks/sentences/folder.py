@@ -19,7 +19,9 @@ _OLD_POOLING_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-_SUPPORTED = re.compile("Transformer Pooling( Normalize)?")
+_SUPPORTED = re.compile("Transformer Pooling( Dense)*( Normalize)?")
+_ACTIVATIONS = {"Identity": None, "Tanh": "tanh", "ReLU": "relu", "GELU": "gelu", "SiLU": "silu"}
+_DENSE_KEYS = ("in_features", "out_features", "bias", "activation_function")
 # BGE's cards all quote both instructions. The size of the vocabulary tells a model's language.
 _BGE_INSTRUCTIONS = {
     21128: "为这个句子生成表示以用于检索相关文章：",
@@ -47,7 +49,7 @@ def read_recipe(folder: Path) -> dict[str, Any]:
     if not _SUPPORTED.fullmatch(" ".join(kinds)):
         raise NlpkitError(
             f"{folder} has the modules {', '.join(kinds)}. nlpkit implements Transformer, then "
-            "Pooling, then an optional Normalize. Choose a model of only those."
+            "Pooling, then any Dense, then an optional Normalize. Choose a model of only those."
         )
     pooling = read_json(folder / modules[1]["path"] / "config.json")
     modes = pooling.get("pooling_mode") or [
@@ -67,6 +69,9 @@ def read_recipe(folder: Path) -> dict[str, Any]:
     # An index knows its model by the facts, so these kinds are there only where they matter.
     facts = {key: transformer[key] for key in ROLE_LENGTHS if transformer.get(key)}
     facts |= {} if similarity == "cosine" else {"similarity": similarity}
+    paths = (own["path"] for own, kind in zip(modules, kinds, strict=True) if kind == "Dense")
+    if dense := [_read_dense(folder, path) for path in paths]:
+        facts["dense"] = dense
     return facts | {
         "pooling": modes,
         "pools_prompt": pooling.get("include_prompt", True),
@@ -77,6 +82,23 @@ def read_recipe(folder: Path) -> dict[str, Any]:
         "default_prompt": model.get("default_prompt_name"),
         "truncate_dim": model.get("truncate_dim"),
     }
+
+
+def _read_dense(folder: Path, path: str) -> dict[str, Any]:
+    if not re.fullmatch(r"\d_Dense", path):
+        raise NlpkitError(f"{folder} keeps a Dense module in {path!r}, and not in N_Dense.")
+    config = {"bias": True, "activation_function": "torch.nn.Tanh"}
+    config |= read_json(folder / path / "config.json")
+    library, _, name = str(config["activation_function"]).rpartition(".")
+    unknown = [
+        key
+        for key, value in config.items()
+        if key not in _DENSE_KEYS and value not in (None, False, "sentence_embedding")
+    ]
+    if unknown or name not in _ACTIVATIONS or not library.startswith("torch.nn"):
+        what = unknown[0] if unknown else config["activation_function"]
+        raise NlpkitError(f"{folder / path} asks for {what}, which nlpkit doesn't implement.")
+    return {"path": path, "config": config, "activation": _ACTIVATIONS[name]}
 
 
 def card_prompts(folder: Path, vocabulary_size: int | None) -> dict[str, str]:
@@ -95,7 +117,8 @@ def recipe_files(facts: dict[str, Any], width: int) -> dict[str, Any]:
         raise NlpkitError(
             "These poolings can't be exported in their order. Use --set pooling=mean."
         )
-    kinds = ["Transformer", "Pooling"]
+    dense = facts.get("dense", [])
+    kinds = ["Transformer", "Pooling", *["Dense"] * len(dense)]
     kinds += ["Normalize"] * bool(facts.get("normalize"))
     modules = [
         {
@@ -116,6 +139,7 @@ def recipe_files(facts: dict[str, Any], width: int) -> dict[str, Any]:
         prompts = prompts | given
     return {
         "modules.json": modules,
+        **{f"{n}_Dense/config.json": own["config"] for n, own in enumerate(dense, 2)},
         "1_Pooling/config.json": {
             "word_embedding_dimension": width,
             "include_prompt": facts.get("pools_prompt", True),
