@@ -14,7 +14,6 @@ _NOT_SETTINGS = {
     *("task", "model", "models", "path", "on_step", "overwrite", "to"),
     *("predictions", "references", "host", "port", "api_key", "announce"),
 }
-_READING = ("encoding", "header", "sheet", "corpus", "corpus_column")
 
 
 class DataCommand(click.Command):
@@ -113,7 +112,7 @@ def parts(several: bool) -> Callable[[Command], Command]:
 
 def reading_from(flags: dict[str, Any]) -> dict[str, Any]:
     """Remove and return the flags that say how a file is read."""
-    taken = {key: flags.pop(key, None) for key in _READING}
+    taken = {key: flags.pop(key, None) for key in ("encoding", "header", "sheet")}
     given = {key: value for key, value in taken.items() if value is not None}
     return given | {"columns": flags.pop("columns")}
 

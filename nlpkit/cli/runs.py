@@ -99,12 +99,14 @@ def evaluate(model: str, data: str, output: str | None, as_json: bool, **flags: 
     from nlpkit.engine.inference.destinations import refuse_overwriting
 
     require_stdout()
+    searched = {key: flags.pop(key) for key in ("corpus", "corpus_column")}
     if output:
         results.check_output(output)
         refuse_overwriting(data, output)
+        refuse_overwriting(searched["corpus"], output)
     reading = reading_from(flags)
     loaded = nlpkit.load(model, **settings_from(flags))
-    evaluation = loaded.evaluate(data, **reading)
+    evaluation = loaded.evaluate(data, **searched, **reading)
     if output:
         results.write_results(output, evaluation, data, type(loaded.task), **reading)
     if as_json:

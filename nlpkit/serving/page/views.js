@@ -67,15 +67,20 @@ export function differences(before, after) {
 export function spans(text, found) {
   if (!found.length) return [make("p", "Entities: none found.")];
   const characters = [...text], line = make("p");
+  const overlapping = []; // These are marked in a further copy of the text.
   let at = 0;
   for (const span of found) {
+    if (span.start < at) {
+      overlapping.push(span);
+      continue;
+    }
     const mark = make("mark", characters.slice(span.start, span.end).join(""));
     mark.dataset.label = span.label;
     line.append(characters.slice(at, span.start).join(""), mark);
     at = span.end;
   }
   line.append(characters.slice(at).join(""));
-  return [line];
+  return [line, ...(overlapping.length ? spans(text, overlapping) : [])];
 }
 
 function scored([label, score]) {

@@ -109,9 +109,11 @@ def test_a_corpus_is_searched_as_its_index_would_be(encoder, tmp_path, monkeypat
     done = invoke(
         *("evaluate", encoder, "--data", tmp_path / "pairs.csv", "--precision", "fp32", "--json"),
         *("--corpus", tmp_path / "corpus.csv", "--corpus-column", "b", "--set", "max_length=12"),
-        *("--metric", "mrr@20", "--metric", "recall@3"),
+        *("--metric", "mrr@20", "--metric", "recall@3", "--output", tmp_path / "out.jsonl"),
     )
     found = json.loads(done.stdout)
+    written = map(json.loads, (tmp_path / "out.jsonl").read_text("utf-8").splitlines())
+    assert [own["output"] for own in written] == [hit["text"] for [hit] in index.search(asked, 1)]
     assert found["metrics"] == pytest.approx(wanted) and "lacks 1 of the 24" in done.stderr
     assert found["baseline_name"] == "BM25" and found["baseline"]["recall@3"] > 0.9
     with pytest.raises(NlpkitError, match="Leave out --corpus"):
@@ -241,7 +243,7 @@ def test_rows_list_their_positives_and_negatives(suffix, encoder, batches, tmp_p
     assert nlpkit.check(TASK, path, backbone=encoder)["train"]["examples"] > 0
     recipe = {"negatives": 2, "batch_size": 8, "epochs": 4, "dropout": 0, "lr": 1e-12}
     dev = [
-        {"query": "你好", "pos": ["天", "地"], "neg": "[]"},
+        {"query": "你好", "pos": ["天", "地"], "neg": []},
         {"query": "红", "pos": "包", "neg": "人"},
     ]
     result = nlpkit.run(TASK, path, dev, backbone=encoder, out=tmp_path / "run", **recipe, **EXACT)
