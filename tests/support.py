@@ -18,7 +18,7 @@ from nlpkit.core.backbone import Changes, Checkpoint
 from nlpkit.core.registry import registry
 from nlpkit.engine.models.loading import prepare_task
 from nlpkit.engine.settings import TrainingSettings, choose
-from nlpkit.plugins.backbones.encoder import Encoder
+from nlpkit.plugins.backbones.architectures.encoder import Encoder
 from nlpkit.testing import tiny_model
 
 TESTS = Path(__file__).parent

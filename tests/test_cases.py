@@ -9,7 +9,7 @@ from support import VOCABULARY, make_backend, save_tiny_bert
 import nlpkit
 from nlpkit import NlpkitError
 from nlpkit.engine.models.checkpoints import read_checkpoint
-from nlpkit.plugins.backbones.encoder import Encoder
+from nlpkit.plugins.backbones.architectures.encoder import Encoder
 from nlpkit.plugins.tokenizers.lossless import LosslessTokenizer
 from nlpkit.plugins.tokenizers.pretrained import PretrainedTokenizer
 

@@ -11,7 +11,7 @@ from support import demo_rows
 import nlpkit
 from nlpkit import testing
 from nlpkit.core.registry import registry
-from nlpkit.plugins.backbones.encoder import Encoder
+from nlpkit.plugins.backbones.architectures.encoder import Encoder, EncoderConfig
 from nlpkit.plugins.decoders.greedy import Greedy
 from nlpkit.plugins.metrics.edits import ExactMatch
 from nlpkit.plugins.tasks.classify.task import Classify
@@ -175,7 +175,7 @@ def offer(monkeypatch):
 def test_a_broken_plugin_is_caught(kind, plugin, promise, offer, monkeypatch):
     if plugin is Biased:
         pytest.importorskip("paddle"), pytest.importorskip("torch")
-    monkeypatch.setattr("nlpkit.plugins.backbones.encoder.EncoderConfig.family", "bert")
+    monkeypatch.setattr(EncoderConfig, "family", "bert")
     offer(kind, "broken", plugin)
     arguments = {
         "task": {"rows": demo_rows("classify", 8), "model_types": ["bert"]},

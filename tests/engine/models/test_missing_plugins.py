@@ -10,7 +10,7 @@ from support import CHARACTERS, in_new_process, invoke, save_tiny_bert
 import nlpkit
 from nlpkit import NlpkitError
 from nlpkit.core.registry import Entry, registry
-from nlpkit.plugins.backbones.encoder import Encoder
+from nlpkit.plugins.backbones.architectures.encoder import Encoder
 
 ROWS = [(character * 3, character) for character in CHARACTERS[:8]]
 BUILT_IN = {"task": "ernie-gen", "tokenizer": "lossless", "decoder": "greedy", "metric": "bleu"}

@@ -13,7 +13,7 @@ from nlpkit import NlpkitError
 from nlpkit.core.registry import Entry, registry
 from nlpkit.core.task import TaskState
 from nlpkit.engine.files import write_json
-from nlpkit.plugins.backbones.encoder import Encoder
+from nlpkit.plugins.backbones.architectures.encoder import Encoder
 from nlpkit.plugins.tasks.classify.task import Classify
 from nlpkit.testing import tiny_model
 

@@ -13,7 +13,7 @@ from nlpkit.core.backbone import Changes
 from nlpkit.core.tokens import Tokens
 from nlpkit.engine.models.checkpoints import read_checkpoint
 from nlpkit.engine.models.hub import find_model
-from nlpkit.plugins.backbones.encoder import Encoder
+from nlpkit.plugins.backbones.architectures.encoder import Encoder
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

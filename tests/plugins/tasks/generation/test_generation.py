@@ -108,7 +108,7 @@ def test_gradients_reach_every_parameter(task):
 
 def test_copy_is_off_for_a_backbone_trained_to_generate(tiny_bert, backend, monkeypatch):
     assert make_task("unilm-sms", tiny_bert, backend).parameters
-    monkeypatch.setattr("nlpkit.plugins.backbones.encoder.Encoder.family", "decoder")
+    monkeypatch.setattr("nlpkit.plugins.backbones.architectures.encoder.Encoder.family", "decoder")
     assert not make_task("unilm-sms", tiny_bert, backend).parameters
     assert make_task("unilm-sms", tiny_bert, backend, copy=True).parameters
 

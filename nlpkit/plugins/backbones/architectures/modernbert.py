@@ -8,9 +8,10 @@ from nlpkit.core.backbone import Changes
 from nlpkit.core.backend import Rotary, Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Tokens
+from nlpkit.plugins.backbones.design import Config, Design, local_layers
 from nlpkit.plugins.backbones.heads import ENCODER_CLASS_ENDINGS
 from nlpkit.plugins.backbones.positions import rotary
-from nlpkit.plugins.backbones.transformer import Config, Design, Find, Transformer, local_layers
+from nlpkit.plugins.backbones.transformer import Find, Transformer
 from nlpkit.plugins.backbones.weights import Weight, WeightTable
 
 _WORDS = "embeddings.tok_embeddings"

@@ -8,8 +8,9 @@ from nlpkit.core.backbone import Changes
 from nlpkit.core.backend import Tensor
 from nlpkit.core.errors import NlpkitError
 from nlpkit.core.tokens import Tokens
+from nlpkit.plugins.backbones.design import Config, Design, local_layers
 from nlpkit.plugins.backbones.positions import rotary
-from nlpkit.plugins.backbones.transformer import Config, Design, Find, Transformer, local_layers
+from nlpkit.plugins.backbones.transformer import Find, Transformer
 from nlpkit.plugins.backbones.weights import WeightTable
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}

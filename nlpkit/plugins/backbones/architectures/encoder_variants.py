@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from nlpkit.core.backbone import Changes
 from nlpkit.core.backend import Heads
-from nlpkit.plugins.backbones.encoder import Encoder, EncoderConfig
+from nlpkit.plugins.backbones.architectures.encoder import Encoder, EncoderConfig
 from nlpkit.plugins.backbones.positions import relative_buckets
 from nlpkit.plugins.backbones.transformer import Find
 from nlpkit.plugins.backbones.weights import WeightTable
