@@ -10,6 +10,8 @@ from nlpkit.core import settings
 class Metric(ABC):
     Settings: ClassVar[type[settings.Settings]] = settings.Settings
     higher_is_better: ClassVar[bool] = True
+    is_bounded: ClassVar[bool] = True
+    """False for a score in the data's own units, such as an error, which may be above 1."""
     reads: ClassVar[str] = "label"
     """The field to score, where a prediction or a reference is a dict."""
     takes: ClassVar[type] = object
@@ -26,7 +28,7 @@ class Metric(ABC):
 
     @abstractmethod
     def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
-        """Named scores from 0 to 1. Their mean is what picks a run's best checkpoint."""
+        """Named scores, from 0 to 1 if `is_bounded`. Their mean picks a run's best checkpoint."""
 
     def predicted_field(self, predictions: Sequence[Mapping[str, Any]]) -> str:
         """The field to score in these predictions, if that isn't always `reads`."""

@@ -76,9 +76,8 @@ def check_metric(
     poor, poor_merit = apply_metrics(metrics, wrong, references)
     expect(best and best.keys() == poor.keys(), "it always gives the same named scores")
     scores = [*best.values(), *poor.values()]
-    expect(
-        all(math.isfinite(s) and abs(s) <= 1 + 1e-9 for s in scores), "scores lie within 0 and 1"
-    )
+    most = 1 + 1e-9 if metrics[name].is_bounded else math.inf
+    expect(all(math.isfinite(s) and abs(s) <= most for s in scores), "scores lie within 0 and 1")
     expect(best_merit > poor_merit, "right predictions score better, as `higher_is_better` says")
     backwards = apply_metrics(metrics, wrong[::-1], references[::-1])[0]
     expect_alike(backwards, poor, "the order of the rows doesn't matter")

@@ -52,6 +52,9 @@ def write_run(
 ) -> None:
     losses, scores = _curves(folder)
     dev_losses = {name: scores.pop(name) for name in list(scores) if name.endswith("loss")}
+    # An error in the data's own units would flatten the other lines.
+    large = [name for name, own in scores.items() if any(abs(value) > 1.001 for _, value in own)]
+    unbounded = {name: scores.pop(name) for name in large}
     baseline = summary["baseline_name"]
     columns = {"dev": summary["metrics"], baseline: summary["baseline"]}
     columns["test"] = summary.get("test", {}).get("metrics")
@@ -69,6 +72,7 @@ def write_run(
             *_chart("Training loss", {"loss": losses}),
             *_chart("Held-out loss", dev_losses),
             *_chart("Dev scores", scores),
+            *_chart(f"Dev {', '.join(unbounded)}", unbounded),
         ],
         mistakes=mistakes,
         rows_name="dev rows",

@@ -18,6 +18,7 @@ class Pearson(Metric):
 
 class MeanAbsoluteError(Metric):
     higher_is_better = False
+    is_bounded = False
 
     def compute(self, predictions: Sequence[Any], references: Sequence[Any]) -> dict[str, float]:
         return {
