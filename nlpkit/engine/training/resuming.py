@@ -23,7 +23,7 @@ from nlpkit.engine.training.plans import Plan
 # A run may resume with these changed.
 FREE_TO_CHANGE = ("save_steps", "save_minutes", "accumulate", "predict_batch_size")
 # Version 0.1.0 didn't have these settings, and behaved as these values do.
-_IMPLIED_BY_0_1 = {"long_texts": "cut", "labels_are_classes": True}
+_IMPLIED_BY_0_1 = {"long_texts": "cut", "problem": "single-label"}
 # It also read labels that are now refused until this setting is given, so that may be added.
 _ADDED_ON_RESUMING = ("label_order",)
 

@@ -116,7 +116,7 @@ def test_a_run_of_0_1_resumes_with_the_tokenizer_that_was_then_the_default(
 @pytest.mark.parametrize(
     ("task", "labels", "then", "now"),
     [
-        ("classify", ["3.5", "4.5", "3.5", "1.5"], {"labels_are_classes": True}, {}),
+        ("classify", ["3.5", "4.5", "3.5", "1.5"], {"problem": "single-label"}, {}),
         ("sentence-transformer", "0122", {"label_order": "0,1,2"}, {"label_order": "0,1,2"}),
     ],
 )

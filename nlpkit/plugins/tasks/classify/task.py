@@ -63,9 +63,6 @@ class ClassifySettings(WindowSettings):
         frozen=True,
         description="Whether a row has one label, several, or a number. Default: as the data shows",
     )
-    labels_are_classes: bool | None = Field(
-        None, frozen=True, description="The same as problem=single-label"
-    )
     label_separator: Annotated[str, Field(min_length=1)] | None = Field(
         None, description="What stands between a row's labels. Default: a comma, semicolon or bar"
     )
@@ -142,8 +139,8 @@ class Classify(WindowedTask):
     @classmethod
     def study(cls, rows: Sequence[Row], tokenizer: Tokenizer, settings: Any) -> dict[str, Any]:
         cells, problem = [row[-1] for row in rows], settings.problem
-        if not problem and (settings.labels_are_classes or settings.label_separator):
-            problem = "single-label" if settings.labels_are_classes else "multi-label"
+        if not problem and settings.label_separator:
+            problem = "multi-label"
         if not problem and (problem := find_problem(cells)) != "single-label":
             logger.info("The labels show that this is %s. --set problem changes this.", problem)
         facts = OBJECTIVES[problem].study(cells, settings)
