@@ -66,7 +66,8 @@ def test_it_memorises_and_loads_again_alike_on_each_backend(task, model_type, ba
     if task == "ernie-pretrain":
         settings = {"stages": "masking+capitalisation+token-document+reordering+distance+discourse"}
     where = {"model_types": [model_type], "backends": backends, "device": device}
-    scores = check_task(task, rows, max_steps=30 if pretrains else 70, **where, **settings)
+    steps = 30 if pretrains else 100 if task == "chat" else 70  # Its template dilutes the rows.
+    scores = check_task(task, rows, max_steps=steps, **where, **settings)
     assert list(scores) == [(model_type, name) for name in backends]
     for own in scores.values():
         assert pretrains or next(own[name] for name in MEMORISED if name in own) == 1

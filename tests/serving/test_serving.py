@@ -138,7 +138,7 @@ def test_a_bad_request_is_told_why(body, status, message, client):
         ("/predict", b"{'inputs': 1}", 422, "double quotes (character 2)"),
         ("/predict", b"[]", 422, "must be a JSON object"),
         ("/predict", '{"inputs": "你好"}'.encode("gbk"), 400, "not UTF-8"),
-        ("/embed", b"{}", 404, "POST /predict, POST /search, POST /v1/embeddings"),
+        ("/embed", b"{}", 404, "POST /duplicates, POST /v1/embeddings, POST /v1/chat"),
         ("/health", b"{}", 405, "GET /health"),
     ],
 )

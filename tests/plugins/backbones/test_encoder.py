@@ -92,7 +92,7 @@ def test_unilm_loss_and_gradients_match_a_masked_bert(backend, tiny_bert):
 
     model = transformers.BertForMaskedLM.from_pretrained(tiny_bert).eval()
     expected = 0
-    for source, target, _ in (example.data for example in examples):
+    for source, target, *_ in (example.data for example in examples):
         ids = torch.tensor([3, *source, 4, *target, 4])
         segments = (torch.arange(len(ids)) >= len(source) + 2).long()
         order = segments.cumsum(0)

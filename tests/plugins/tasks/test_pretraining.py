@@ -91,7 +91,7 @@ def test_stop_words_are_whole_words():
 def test_gaps_and_target_make_up_the_passage(selection, tiny_bert, backend_name):
     settings = {"selection": selection, "keep_share": 0, "rows": [(TEXT,)]}
     task = make_task("pegasus-pretrain", tiny_bert, make_backend(backend_name), **settings)
-    source, target, _ = task.vary(task.encode([(TEXT,)])[0], np.random.default_rng(0), 0).data
+    source, target, *_ = task.vary(task.encode([(TEXT,)])[0], np.random.default_rng(0), 0).data
     taken, mask = sentences(task.tokenizer.decode(target)), task.tokenizer.special["mask"]
     assert len(taken) == source.count(mask) > 0
     assert (
@@ -103,7 +103,7 @@ def test_gaps_and_target_make_up_the_passage(selection, tiny_bert, backend_name)
 def test_the_decoder_never_sees_its_labels(model_type, backend, tmp_path):
     backbone = tiny_for(tmp_path, model_type, [(TEXT,)])
     task = make_task("pegasus-pretrain", backbone, backend, "pretrained", rows=[(TEXT,)])
-    source, target, _ = task.vary(task.encode([(TEXT,)])[0], np.random.default_rng(0), 0).data
+    source, target, *_ = task.vary(task.encode([(TEXT,)])[0], np.random.default_rng(0), 0).data
 
     def states(fed):
         tokens, predicting = task.layout.whole(task.enclosed([source, source * 2]), [fed, fed[:1]])
