@@ -171,3 +171,9 @@ def tiny_chat_model(folder, form="qwen2", template=None, **generation):
     (folder / "tokenizer_config.json").write_text(json.dumps(options))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends, **generation}))
     return folder
+
+
+def turns(*texts, system=None):
+    roles = ["user", "assistant"] * len(texts)
+    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+    return [{"role": "system", "content": system}] * bool(system) + messages

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from nlpkit.core.arrays import Arrays, State, Values
+from nlpkit.core.backend import Backend, Tensor
 from nlpkit.core.tokens import Array, count_up
 
 
@@ -67,3 +68,18 @@ def padded(sequences: Sequence[Sequence[int]], width: int | None = None) -> Arra
     for row, sequence in zip(table, sequences, strict=True):
         row[: len(sequence)] = sequence
     return table
+
+
+def padded_tensor(ops: Backend, x: Tensor, shape: Sequence[int], value: float = 0) -> Tensor:
+    """Lengthen each axis at its end."""
+    for axis, size in enumerate(shape):
+        if missing := size - x.shape[axis]:
+            room = x.new_full([*x.shape[:axis], missing, *x.shape[axis + 1 :]], value)
+            x = ops.concat([x, room], axis)
+    return x
+
+
+def bucket_size(size: int, bits: int) -> int:
+    """Round up to a number that has at most that many significant bits."""
+    unit = 1 << max(0, size.bit_length() - bits)
+    return -(-size // unit) * unit

@@ -11,6 +11,7 @@ import numpy as np
 from nlpkit.core.arrays import Arrays, State, Values
 from nlpkit.core.backend import Tensor
 from nlpkit.core.tokens import Array
+from nlpkit.helpers.padding import bucket_size, padded_tensor
 from nlpkit.plugins.backends.repeating import Repeater
 
 if TYPE_CHECKING:
@@ -97,9 +98,7 @@ class DeviceArrays(Arrays, ABC):
 
     def bucket(self, size: int, least: int = 1) -> int:
         """1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
-        size = max(int(size), least)
-        unit = 1 << max(0, size.bit_length() - 2)
-        return -(-size // unit) * unit
+        return bucket_size(max(int(size), least), 2)
 
     def maybe(self, mask: Values) -> bool:
         return True
@@ -142,11 +141,7 @@ class DeviceArrays(Arrays, ABC):
         return self._backend.concat(parts, axis)
 
     def pad(self, x: Values, shape: Sequence[int], value: float) -> Values:
-        for axis, size in enumerate(shape):
-            if missing := size - x.shape[axis]:
-                room = x.new_full([*x.shape[:axis], missing, *x.shape[axis + 1 :]], value)
-                x = self.concat([x, room], axis)
-        return x
+        return padded_tensor(self._backend, x, shape, value)
 
     def where(self, mask: Values, then: Values | float, otherwise: Values | float) -> Values:
         operands = self._operand(then, otherwise), self._operand(otherwise, then)

@@ -7,7 +7,7 @@ import numpy as np
 from nlpkit.core.arrays import Arrays, State, Values
 from nlpkit.core.backend import Backend, Cache, Tensor
 from nlpkit.core.tokens import UNSEEN, Array, Tokens, count_up
-from nlpkit.helpers.padding import Grid
+from nlpkit.helpers.padding import Grid, padded_tensor
 
 
 class Arrival(State):
@@ -159,11 +159,3 @@ class LaneCache(Cache, State):
     def _put_lanes(self, store: Tensor, lanes: Array, new: Tensor) -> Tensor:
         table, rows = (own.reshape([own.shape[0], -1]) for own in (store, new))
         return self._backend.put(table, lanes, rows).reshape(store.shape)
-
-
-def padded_tensor(ops: Backend, x: Tensor, shape: list[int]) -> Tensor:
-    """Lengthen each axis with zeros."""
-    for axis, size in enumerate(shape):
-        if missing := size - x.shape[axis]:
-            x = ops.concat([x, x.new_zeros([*x.shape[:axis], missing, *x.shape[axis + 1 :]])], axis)
-    return x

@@ -8,9 +8,9 @@ import numpy as np
 from nlpkit.core.arrays import Values
 from nlpkit.core.backend import Heads, Tensor
 from nlpkit.core.tokens import Array, Tokens
-from nlpkit.helpers.padding import Grid
+from nlpkit.helpers.padding import Grid, padded_tensor
 from nlpkit.plugins.backends.attention import HIDDEN, Attention
-from nlpkit.plugins.backends.cache import LaneCache, padded_tensor
+from nlpkit.plugins.backends.cache import LaneCache
 
 if TYPE_CHECKING:
     from nlpkit.plugins.backends.base import FrameworkBackend

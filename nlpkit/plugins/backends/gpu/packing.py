@@ -14,6 +14,7 @@ import numpy as np
 
 from nlpkit.core.backend import Heads
 from nlpkit.core.tokens import Array, Tokens, count_up
+from nlpkit.helpers.padding import bucket_size
 
 # A token's linear layers cost about as much as its attention to this many keys.
 _KEYS_WORTH_A_TOKEN = 3000
@@ -94,8 +95,7 @@ def pack(stacks: Sequence[tuple[Tokens, Heads]], has_flash: bool, bucketed: bool
 
 def _bucket(size: int, least: int = 1) -> int:
     """Round up by less than a quarter."""
-    unit = 1 << max(0, (size := max(size, least)).bit_length() - 3)
-    return -(-size // unit) * unit
+    return bucket_size(max(size, least), 3)
 
 
 def _power_of_two(size: int) -> int:

@@ -11,8 +11,8 @@ from nlpkit.core.backbone import Backbone
 from nlpkit.core.backend import Tensor
 from nlpkit.core.decoder import Step
 from nlpkit.core.tokens import Array, Tokens, count_up, grid
-from nlpkit.helpers.padding import Grid
-from nlpkit.plugins.backends.cache import LaneCache, padded_tensor
+from nlpkit.helpers.padding import Grid, padded_tensor
+from nlpkit.plugins.backends.cache import LaneCache
 from nlpkit.plugins.decoders.search import LEAST_WIDTH
 from nlpkit.plugins.tasks.generation.alignment import Alignment
 from nlpkit.plugins.tasks.generation.copying import Pointer, Sources, mixed_scores

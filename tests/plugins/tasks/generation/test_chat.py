@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from chat_models import TEMPLATES, tiny_chat_model
+from chat_models import TEMPLATES, tiny_chat_model, turns
 from support import invoke, make_backend, make_task, tiny_for
 
 import nlpkit
@@ -17,12 +17,6 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 
 EXACT = {"precision": "fp32", "device": "cpu"}
 PAIRS = [("加微信领红包", "加微信"), ("你好", "天气很好"), ("公司中标", "中标"), ("请问", "退货")]
-
-
-def turns(*texts, system=None):
-    roles = ["user", "assistant"] * len(texts)
-    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-    return [{"role": "system", "content": system}] * bool(system) + messages
 
 
 @pytest.fixture(scope="module")

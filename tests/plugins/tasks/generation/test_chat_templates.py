@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from chat_models import TEMPLATES, tiny_chat_model
+from chat_models import TEMPLATES, tiny_chat_model, turns
 
 from nlpkit import NlpkitError
 from nlpkit.engine.models.hub import find_model
@@ -21,12 +21,6 @@ TEXTS = [
     "answer is",
     "<b> [x]",
 ]
-
-
-def turns(*texts, system=None):
-    roles = ["user", "assistant"] * len(texts)
-    messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
-    return [{"role": "system", "content": system}] * bool(system) + messages
 
 
 @pytest.fixture(scope="module")
